@@ -1,0 +1,1 @@
+"""Settings, and the plug-ins that they name. Nothing here imports torch."""

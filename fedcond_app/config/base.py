@@ -1,0 +1,129 @@
+"""Typed settings whose errors are one line that names the cause."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from partitions.errors import InputError, suggestion
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def kebab(name: str) -> str:
+    return name.replace("_", "-")
+
+
+class Checked(BaseModel):
+    """Flat settings under kebab-case keys, of the types that Flower's run config can hold."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _flatten(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and kind is not bool:
+            if info.field_name == "header":
+                return "yes" if value else "no"
+            raise ValueError("it cannot be true or false")
+        if kind is str and isinstance(value, Mapping | list | tuple):
+            return inline_toml(value) if value else ""
+        return str(value) if isinstance(value, Path) else value
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        return validated(cls, values)
+
+    @classmethod
+    def reference(cls) -> list[tuple[str, str, str]]:
+        """Return each setting's key, default and meaning."""
+        return [
+            (kebab(name), inline_toml(field.default).strip('"'), field.description or "")
+            for name, field in cls.model_fields.items()
+        ]
+
+    def as_config(self) -> dict[str, Any]:
+        return {kebab(name): value for name, value in self.model_dump().items()}
+
+    def changed(self) -> dict[str, Any]:
+        """Return the settings that differ from their defaults."""
+        return {kebab(n): value for n, value in self.model_dump(exclude_defaults=True).items()}
+
+    def replacing(self, **changes: Any) -> Self:
+        return self.parse(self.model_dump() | changes)
+
+
+def validated(model: type[Model], values: Mapping[str, Any], owner: str = "") -> Model:
+    """Fill a pydantic model from keys in either spelling."""
+    lead = f"{owner}: " if owner else ""
+    named = {key.replace("-", "_"): value for key, value in values.items()}
+    if model.model_config.get("extra") != "allow":
+        for key in values:
+            if key.replace("-", "_") not in model.model_fields:
+                hint = suggestion(kebab(key), map(kebab, model.model_fields))
+                raise InputError(f"{lead}unknown setting {key!r}; {hint}")
+    try:
+        return model.model_validate(named)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
+            raise InputError(f"{lead}{reason}") from None
+        name = str(first["loc"][0])
+        if name not in named:
+            raise InputError(f"{lead}{kebab(name)} is required") from None
+        reason = reason.split(", unable to")[0].replace("Input should", "it should")
+        raise InputError(f"{lead}{kebab(name)}={named[name]!r} is not valid: {reason}") from None
+
+
+def read_table(text: str, key: str) -> dict[str, Any]:
+    """Read an inline TOML table, with or without its braces."""
+    text = text.strip()
+    try:
+        table: dict[str, Any] = tomllib.loads(
+            f"table = {text}" if text.startswith("{") else f"table = {{{text}}}"
+        )["table"]
+    except tomllib.TOMLDecodeError:
+        raise InputError(
+            f'{key}={text!r} is not an inline TOML table, such as {{size = 2, name = "text"}}'
+        ) from None
+    return table
+
+
+def read_list(text: str, key: str) -> tuple[str, ...]:
+    """Read `a, b`, or a TOML array where names hold commas."""
+    if not text.strip().startswith("["):
+        return tuple(item.strip() for item in text.split(",") if item.strip())
+    try:
+        return tuple(str(item) for item in tomllib.loads(f"items = {text}")["items"])
+    except tomllib.TOMLDecodeError:
+        raise InputError(f'{key}={text!r} is neither a, b nor ["a", "b"]') from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as TOML: {error}") from None
+
+
+def inline_toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        keys = {
+            k: k if kebab(k).replace("-", "").isalnum() and k.isascii() else None for k in value
+        }
+        pairs = (f"{keys[k] or inline_toml(k)} = {inline_toml(v)}" for k, v in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(inline_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,90 @@
+"""From `method` and `method-args` to a method's two halves."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.serverapp.strategy import Strategy
+
+from fedcond_app.config import plugins
+from fedcond_app.config.base import read_table, validated
+from fedcond_app.config.settings import Settings
+from fedcond_app.errors import InputError
+from strategies.core.federation import Federation
+from strategies.core.foreign import Foreign
+from strategies.core.method import Method, Params
+
+_PLAIN_STRATEGY = "flwr.serverapp.strategy:FedAvg"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The chosen method, with checked arguments. A Flower strategy runs inside `Foreign`."""
+
+    settings: Settings
+    kind: type[Method]
+    params: Params
+
+    @property
+    def statistic(self) -> str:
+        given = self.settings.statistic
+        return self.kind.default_statistic(self.params) if given == "auto" else given
+
+    @property
+    def server_optimizer(self) -> Any:
+        """The optimiser in use, or None where the method has no server step of ours."""
+        given, own = self.settings.server_optimizer, self.kind.server_optimizer
+        return own if given == "auto" or own is None else given
+
+    def build(self, federation: Federation, nodes: int) -> Method:
+        name = self.settings.method
+        try:
+            if self.kind is not Foreign:
+                return self.kind(federation, **dict(self.params))
+            arguments = read_table(self.settings.method_args, "method-args")
+            foreign = Foreign(_flower_strategy(name, arguments, federation, nodes), federation)
+        except InputError:
+            raise
+        except (ValueError, TypeError) as error:
+            raise InputError(f"method={name}: {error}") from None
+        if foreign.nodes_needed() > nodes:
+            raise InputError(f"{name} would wait for {foreign.nodes_needed()} of {nodes} clients")
+        return foreign
+
+
+def choose(settings: Settings) -> Choice:
+    found = plugins.load("method", settings.method)
+    if not (isinstance(found, type) and issubclass(found, Strategy)):
+        raise InputError(f"method={settings.method} is not a Flower Strategy")
+    if not issubclass(found, Method):
+        return Choice(settings, Foreign, Params())
+    arguments = read_table(settings.method_args, "method-args")
+    params = validated(found.Params, arguments, f"method-args of {settings.method}")
+    return Choice(settings, found, params)
+
+
+def _flower_strategy(
+    name: str, arguments: dict[str, Any], federation: Federation, nodes: int
+) -> Strategy:
+    kind = plugins.load("method", name)
+    if isinstance(kind, type) and issubclass(kind, Method):
+        raise InputError(f"method-args: only a Flower strategy can be wrapped, not {name}")
+    accepts = inspect.signature(kind).parameters
+    given = {key.replace("-", "_"): value for key, value in arguments.items()}
+    if "strategy" in accepts:
+        inner = given.get("strategy", {})
+        inner = dict(inner) if isinstance(inner, dict) else {"method": inner}
+        inner_name = str(inner.pop("method", _PLAIN_STRATEGY))
+        given["strategy"] = _flower_strategy(inner_name, inner, federation, nodes)
+    sampled = federation.participants(nodes)
+    usual = {
+        "fraction_train": federation.fraction_train,
+        "min_train_nodes": sampled,
+        "min_available_nodes": sampled,
+        "num_sampled_clients": sampled,
+    }
+    if "fraction_train" in given:
+        usual |= {"min_train_nodes": 1, "min_available_nodes": 1}
+    given = {key: value for key, value in usual.items() if key in accepts} | given
+    strategy: Strategy = kind(**plugins.checked(kind, given, f"method-args of {name}"))
+    return strategy

@@ -1,0 +1,121 @@
+"""Finding methods, statistics, models and scenarios by name, and checking their arguments."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.metadata import entry_points
+from typing import Any, Literal, get_type_hints
+
+from pydantic import ConfigDict, create_model
+
+from fedcond_app.config.base import read_table, validated
+from fedcond_app.errors import one_line
+from partitions.errors import InputError, suggestion
+
+Kind = Literal["method", "statistic", "model", "shift"]
+
+_METHODS = {
+    "conditional": "conditional:Conditional",
+    "conditional-sketch": "conditional:ConditionalSketch",
+    "fedavg": "fedavg:FedAvg",
+    "fedprox": "fedprox:FedProx",
+    "local": "local:Local",
+    "oracle": "oracle:Oracle",
+    "pooled": "pooled:Pooled",
+    "gossip": "gossip:Gossip",
+    "dac": "dac:Dac",
+    "ifca": "ifca:Ifca",
+    "ditto": "ditto:Ditto",
+    "finetune": "finetune:Finetune",
+    "fedper": "fedper:FedPer",
+    "fedbabu": "fedbabu:FedBabu",
+    "calibrated": "calibrated:Calibrated",
+    "relevance": "relevance:Relevance",
+}
+_CLUSTERED = "iid label subclass rotation semantic permutation domain combined"
+BUILT_IN: dict[Kind, dict[str, str]] = {
+    "method": {name: f"strategies.methods.{target}" for name, target in _METHODS.items()},
+    "statistic": {
+        name: f"fedcond_app.learning.statistics:{name.upper()}"
+        for name in ("eigenvalues", "sketch")
+    },
+    "model": {
+        name: f"fedcond_app.learning.models:{name.replace('-', '_')}"
+        for name in ("cnn", "cnn-small", "lenet", "resnet", "mlp", "logistic")
+    },
+    "shift": {
+        **{name: f"partitions.scenarios.clustered:{name}" for name in _CLUSTERED.split()},
+        "dirichlet": "partitions.scenarios.skewed:dirichlet",
+        "quantity": "partitions.scenarios.skewed:quantity",
+        "natural": "partitions.scenarios.natural:natural",
+        "feature-clusters": "partitions.scenarios.feature_clusters:feature_clusters",
+    },
+}
+PLUGIN_PATH = "FEDCOND_PLUGIN_PATH"
+_GROUPS = {"shift": "fedcond.scenarios"}
+
+
+def locate(kind: str, name: str, built_in: Mapping[str, str]) -> str:
+    """Return the `module:attribute` behind a name, without importing it."""
+    if name in built_in or ":" in name:
+        return built_in.get(name, name)
+    group = entry_points(group=_GROUPS.get(kind, f"fedcond.{kind}s"))
+    installed = {point.name: point.value for point in group}
+    if name not in installed:
+        raise InputError(f"unknown {kind} {name!r}; {suggestion(name, [*built_in, *installed])}")
+    return installed[name]
+
+
+def load(kind: Kind, name: str) -> Any:
+    return import_target(locate(kind, name, BUILT_IN[kind]), f"{kind}={name}")
+
+
+def import_target(target: str, setting: str) -> Any:
+    module, _, attribute = target.partition(":")
+    # Last on the path, where a folder of the user's cannot hide an installed package.
+    if (folder := os.environ.get(PLUGIN_PATH)) and folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        found: Any = importlib.import_module(module)
+        for part in attribute.split("."):
+            found = getattr(found, part)
+    except Exception as error:
+        raise InputError(f"cannot load {setting}: {one_line(error)}") from None
+    if not callable(found):
+        raise InputError(f"{setting} is neither a class nor a function")
+    return found
+
+
+def bound(kind: Kind, name: str, arguments: str, *, positional: int) -> Callable[..., Any]:
+    """Load a plug-in function, with its checked arguments filled in."""
+    function = load(kind, name)
+    given = read_table(arguments, f"{kind}-args")
+    return partial(function, **checked(function, given, f"{kind}-args of {name}", positional))
+
+
+def checked(
+    function: Callable[..., Any], given: Mapping[str, Any], owner: str, positional: int = 0
+) -> dict[str, Any]:
+    """Check arguments against the signature of a function or class, past its first few."""
+    parameters = list(inspect.signature(function).parameters.values())[positional:]
+    try:
+        annotated = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
+        hints = get_type_hints(annotated, include_extras=True)
+    except (NameError, TypeError):  # annotations that only a type checker can resolve
+        hints = {}
+    fields: dict[str, Any] = {
+        p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default)
+        for p in parameters
+        if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    }
+    config = ConfigDict(
+        arbitrary_types_allowed=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+        extra="allow" if any(p.kind is p.VAR_KEYWORD for p in parameters) else "forbid",
+    )
+    values = validated(create_model("Arguments", __config__=config, **fields), given, owner)
+    return {name: value for name, value in values if name in values.model_fields_set}

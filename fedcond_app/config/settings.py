@@ -1,0 +1,142 @@
+"""Every setting of a run: the same keys in `--run-config`, on the command line and in sweeps."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from fedcond_app.config.base import Checked
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1)]
+Rate = Annotated[float, Field(gt=0)]
+Part = Annotated[float, Field(gt=0, lt=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+SITES = "sites"
+# These change how a run is carried out, not what it computes, so a resumed run may change them.
+EXECUTION_KEYS = frozenset(
+    {"out", "resume", "data-dir", "timeout", "quorum", "checkpoint-every", "tensorboard", "device"}
+)
+
+
+class DataSettings(Checked):
+    """Which data is read, and how."""
+
+    dataset: str = Field("digits", description="A data set's name, a path, `hf:NAME`, or `sites`")
+    second_dataset: str = Field("", description="The other data set of `shift=domain`")
+    data_dir: str = Field("", description="Cache of named sets; empty for `~/.cache/fedcond`")
+    label_column: str = Field("", description="By name or number from 1; empty for the usual names")
+    client_column: str = Field("", description="The column that names each row's client")
+    group_column: str = Field("", description="Rows that share this value stay in one split")
+    ignore_columns: str = Field("", description="Columns to leave out, separated by commas")
+    categorical_columns: str = Field("", description="Columns whose numbers are only codes")
+    label_map: str = Field("", description='New classes, as in `{healthy = [0], ill = "*"}`')
+    missing_values: str = Field("", description="Further marks for no value, separated by commas")
+    header: Literal["auto", "yes", "no"] = Field("auto", description="Whether tables have one")
+    decimal: Literal["auto", ".", ","] = Field("auto", description="A table's decimal mark")
+    encoding: str = Field("auto", description="A table's text encoding")
+    image_size: Positive | Auto = Field("auto", description="The side that images are resized to")
+    image_channels: Annotated[int, Field(ge=1, le=3)] | Auto = Field(
+        "auto", description="1 for grey, 3 for colour"
+    )
+    test_fraction: Part = Field(0.2, description="Held out where the data has no test split")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(0, description="Fixes every random draw")
+
+    @property
+    def deployed(self) -> bool:
+        return self.dataset == SITES
+
+    @property
+    def cache(self) -> Path:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fedcond"
+        return Path(self.data_dir or usual).expanduser()
+
+    def anchored(self) -> Self:
+        """Make paths absolute, for processes that work in another directory."""
+        from partitions.sources.named import NAMES
+
+        changes: dict[str, Any] = {"data_dir": str(self.cache.absolute())}
+        for name in ("dataset", "second_dataset", "embedding"):
+            value = getattr(self, name, "")
+            scheme = "hf:" if value.startswith("hf:") else ""
+            path = Path(value.removeprefix(scheme)).expanduser()
+            if value and value not in (*NAMES, SITES) and path.exists():
+                changes[name] = f"{scheme}{path.absolute()}"
+        return self.model_copy(update=changes)
+
+
+class Settings(DataSettings):
+    """A run of one method."""
+
+    shift: str = Field(
+        "auto", description="`auto`: `natural` if the data names clients, or `label`"
+    )
+    shift_args: str = Field("", description="The scenario's arguments, as an inline TOML table")
+    clusters: Positive | Auto = Field("auto", description="True clusters: 2, or 4 for `combined`")
+    clients: Positive = Field(10, description="Training clients, or sites to wait for")
+    unseen_clients: Count | Auto = Field(
+        "auto", description="Clients that never train: one per cluster, or none for `natural`"
+    )
+    samples_per_client: Count = Field(0, description="Training samples each; 0 shares out all")
+    test_samples_per_client: Count = Field(0, description="0: an equal share, but at least 100")
+    validation_fraction: Part = Field(
+        0.2, description="Of training data, for methods that validate"
+    )
+    tasks: Positive = Field(1, description="Above 1, each client's data arrives in that many parts")
+    replay: Count = Field(50, description="Samples of earlier tasks that a client remembers")
+
+    method: str = Field("conditional", description="A method's name, a plug-in, or `module:Class`")
+    method_args: str = Field("", description="The method's arguments, as an inline TOML table")
+    statistic: str = Field("auto", description="`none`, `eigenvalues`, `sketch` or a plug-in")
+    statistic_args: str = Field("", description="The statistic's arguments")
+    statistic_scaling: Literal["local", "federated"] = Field(
+        "local", description="`federated` sends each statistic once, to standardise it"
+    )
+    embedding: str = Field("", description="A timm model, by name or folder, to take features from")
+    embedding_size: Annotated[int, Field(ge=32)] = Field(
+        64, description="The side at which it sees images"
+    )
+    model: str = Field("auto", description="`auto`: `cnn` for images, `mlp` for tables")
+    model_args: str = Field("", description="The model's arguments")
+    standardize: bool = Field(True, description="Scale inputs by the clients' pooled moments")
+
+    rounds: Positive = Field(30, description="Rounds of training")
+    local_epochs: Positive = Field(1, description="Passes over a client's data in each round")
+    batch_size: Positive = Field(32, description="Of local SGD")
+    lr: Rate = Field(0.01, description="Of local SGD")
+    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(0.9, description="Restarts each round")
+    weight_decay: Annotated[float, Field(ge=0)] = Field(0.0, description="Of local SGD")
+    fraction_train: Fraction = Field(1.0, description="The share of clients in each round")
+    server_optimizer: Literal["auto", "none", "momentum", "adam"] = Field(
+        "auto", description="`auto`: `adam` for the conditional methods, else `none`"
+    )
+    server_lr: Rate | Auto = Field("auto", description="`auto`: 0.01 for `adam`, else 1")
+    eval_every: Count = Field(
+        0, description="Rounds between evaluations; 0 for five, evenly spaced"
+    )
+    others_samples: Count = Field(500, description="Test samples behind Others; 0 turns it off")
+
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto`: a GPU if visible")
+    precision: Literal["float32", "bfloat16"] = Field("float32", description="Of training steps")
+    timeout: Rate = Field(3600.0, description="Seconds to wait for a reply, or for sites to join")
+    quorum: Fraction = Field(0.5, description="The share of asked clients that must answer soundly")
+    checkpoint_every: Count = Field(
+        1, description="Rounds between checkpoints; 0 for the last only"
+    )
+    tensorboard: bool = Field(False, description="Log evaluations to the run folder")
+    out: str = Field("", description="The run folder; empty for a new one under `runs/`")
+    resume: bool = Field(False, description="Go on with the run in `out`")
+
+    def task_of(self, server_round: int) -> int:
+        return max(server_round - 1, 0) * self.tasks // self.rounds
+
+    def evenly_spaced_rounds(self) -> set[int]:
+        return {-(-self.rounds * step // 5) for step in range(1, 6)}
+
+    def evaluation_rounds(self) -> set[int]:
+        if not self.eval_every:
+            return self.evenly_spaced_rounds()
+        return {*range(self.eval_every, self.rounds, self.eval_every), self.rounds}

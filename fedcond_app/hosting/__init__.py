@@ -1,0 +1,1 @@
+"""Running clients, and carrying messages to them on each engine."""

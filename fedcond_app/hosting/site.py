@@ -1,0 +1,100 @@
+"""A deployed site. Its node config, and never the server, says which files it reads."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcond_app.config.base import Checked, kebab
+from fedcond_app.config.settings import DataSettings, Settings
+from fedcond_app.data import load_dataset, read_options
+from fedcond_app.errors import InputError
+from partitions.population import Population
+from partitions.scenarios.dealing import Request
+from partitions.scenarios.natural import natural
+from partitions.spill import is_spilled, spill, unspill
+
+# How a site's files are written is its own affair, so its node config may override these.
+OWN_KEYS = (
+    "label-column",
+    "group-column",
+    "ignore-columns",
+    "missing-values",
+    "header",
+    "decimal",
+    "encoding",
+    "device",
+    "embedding",
+)
+_MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class SiteConfig(Checked):
+    data: str
+    state: str
+    name: str = ""
+    unseen: bool = False
+
+
+class Site:
+    def __init__(self, node_config: Mapping[str, Any]) -> None:
+        given = {kebab(key): value for key, value in node_config.items()}
+        self._own = {key: given.pop(key) for key in OWN_KEYS if key in given}
+        config = SiteConfig.parse({k: v for k, v in given.items() if "partition" not in k})
+        self.data = Path(config.data).expanduser().absolute()
+        self.state = Path(config.state).expanduser().absolute()
+        self.name = config.name or (self.data.stem if self.data.is_file() else self.data.name)
+        self._unseen = config.unseen
+
+    def settings(self, run_config: Mapping[str, Any]) -> Settings:
+        sent = Settings.parse(run_config)
+        if not sent.deployed:
+            raise InputError("this node is a real site, so the run needs dataset=sites")
+        own = dict(self._own) | ({} if sent.embedding else {"embedding": ""})
+        is_name = _MODEL_NAME.fullmatch(sent.embedding) and not Path(sent.embedding).exists()
+        if "embedding" not in own and not is_name:
+            raise InputError("only a site's own node config may name a folder as its embedding")
+        paths = {"data-dir": str(self.state / "cache"), "second-dataset": "", "out": ""}
+        return Settings.parse(sent.as_config() | own | paths)
+
+    def population(self, settings: Settings) -> Population:
+        """Read the data once. Later messages, each a new process, map the cached arrays."""
+        caches = self.state / "cache" / "data"
+        cache = caches / self._cache_key(settings)
+        if not is_spilled(cache):
+            shutil.rmtree(caches, ignore_errors=True)
+            self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            spill(self._read(settings), cache)
+        return unspill(cache)
+
+    def _read(self, settings: Settings) -> Population:
+        options = replace(read_options(settings), one_client=True)
+        dataset = load_dataset(str(self.data), settings, options)
+        owned = replace(dataset, owners=np.zeros(len(dataset.y), int), owner_names=(self.name,))
+        request = Request(
+            samples_per_client=settings.samples_per_client,
+            test_samples_per_client=settings.test_samples_per_client,
+            test_fraction=settings.test_fraction,
+            seed=settings.seed,
+        )
+        population = natural(owned, request)
+        return replace(population, shares=(replace(population.shares[0], seen=not self._unseen),))
+
+    def _cache_key(self, settings: Settings) -> str:
+        deciding = {*DataSettings.model_fields, "samples_per_client", "test_samples_per_client"}
+        sha = hashlib.sha256(f"{self.name}{self._unseen}".encode())
+        sha.update(settings.model_dump_json(include=deciding).encode())
+        below = (
+            Path(top, n) for top, _, names in os.walk(self.data, followlinks=True) for n in names
+        )
+        for file in [self.data] if self.data.is_file() else sorted(below):
+            if file.exists() and not file.is_relative_to(self.state):
+                stat = file.stat()
+                sha.update(f"{file!r}{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}".encode())
+        return sha.hexdigest()[:16]

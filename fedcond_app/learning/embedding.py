@@ -1,0 +1,78 @@
+"""Features from a frozen, pretrained timm model, cached by the images' content."""
+
+import hashlib
+import threading
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from fedcond_app.config.settings import Settings
+from fedcond_app.errors import InputError, one_line
+from fedcond_app.learning.machine import device_for, seeded_torch
+from fedcond_app.storage.files import DamagedError, read_arrays, write_arrays
+from partitions.dataset import Array
+
+_ALIASES = {"resnet18": "timm/resnet18.a1_in1k"}
+_BATCH = 128
+# Every embedding gets this length, which puts its eigenvalues on the scale of pixels'.
+_LENGTH = 8.0
+_LOADING = threading.Lock()
+
+
+def embed_images(images: Array, settings: Settings) -> Array:
+    if images.ndim != 4 or images.shape[3] not in (1, 3):
+        raise InputError("embedding needs grey or colour images")
+    name = _ALIASES.get(settings.embedding, settings.embedding)
+    stamps = [(f.name, f.stat().st_mtime_ns) for f in sorted(Path(name).glob("*.safetensors"))]
+    key = hashlib.sha256(f"{name}:{stamps}:{settings.embedding_size}:{images.shape}".encode())
+    key.update(np.ascontiguousarray(images).data)
+    file = settings.cache / "embeddings" / f"{key.hexdigest()}.safetensors"
+    try:
+        return read_arrays(file)["features"]
+    except DamagedError:
+        features = _compute(images, settings)
+    write_arrays(file, {"features": features})
+    return features
+
+
+def backbone(settings: Settings) -> Any:
+    with _LOADING:
+        name = _ALIASES.get(settings.embedding, settings.embedding)
+        return _load(name, device_for(settings.device))
+
+
+def _compute(images: Array, settings: Settings) -> Array:
+    model, device = backbone(settings), device_for(settings.device)
+    mean, std = (torch.tensor(model.pretrained_cfg[k], device=device) for k in ("mean", "std"))
+    parts = []
+    with torch.inference_mode():
+        for batch in torch.tensor(images).split(_BATCH):
+            pixels = ((batch.to(device) / 255 - mean) / std).permute(0, 3, 1, 2)
+            size = (settings.embedding_size,) * 2
+            pixels = functional.interpolate(pixels, size, mode="bilinear", antialias=True)
+            parts.append(_LENGTH * functional.normalize(model(pixels)).cpu())
+    return torch.cat(parts).numpy()
+
+
+@lru_cache(maxsize=1)
+def _load(name: str, device: torch.device) -> Any:
+    try:
+        import timm
+    except ImportError:
+        raise InputError("embedding needs timm: install fedcond's `embeddings` extra") from None
+    source = (
+        f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}" if "/" in name else name
+    )
+    try:
+        with seeded_torch(0):
+            model = timm.create_model(source, pretrained=True, num_classes=0)
+    except Exception as error:
+        raise InputError(
+            f"cannot load embedding={name} ({one_line(error)[:200]}); without a network, "
+            "name a folder that holds the model's config.json and model.safetensors"
+        ) from None
+    return model.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,62 @@
+"""From raw samples to a model's input. It is a module, so that an exported model carries it."""
+
+import torch
+from torch import Tensor, nn
+
+from fedcond_app.learning.schema import Schema
+
+_MOST_DEVIATIONS = 10.0
+
+
+class ImageEncoder(nn.Module):
+    """Takes bytes as (samples, height, width, channels), whose layout the convolutions keep."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        mean, scale = 255 * torch.tensor([(f.mean, f.scale) for f in schema.features]).T
+        # Whole images, because broadcasting over a short last axis is several times slower.
+        self.register_buffer("mean", mean.expand(schema.image_shape or ()).contiguous())
+        self.register_buffer("scale", scale.expand(schema.image_shape or ()).contiguous())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (
+            images.to(torch.float32, copy=True).sub_(self.mean).div_(self.scale).permute(0, 3, 1, 2)
+        )
+
+
+class TableEncoder(nn.Module):
+    """Gives standardised numbers with gaps at the mean, flags for gaps, and one-hot categories."""
+
+    def __init__(self, schema: Schema) -> None:
+        super().__init__()
+        columns = list(enumerate(schema.features))
+        numeric = [(place, f) for place, f in columns if f.categories is None]
+        levels = [(place, code) for place, f in columns for code in range(len(f.categories or ()))]
+        scaled = [(f.mean, f.scale) != (0, 1) for _, f in numeric]
+        for name, values, dtype in (
+            ("numeric", [place for place, _ in numeric], torch.int64),
+            ("mean", [f.mean for _, f in numeric], torch.float64),
+            ("scale", [f.scale for _, f in numeric], torch.float64),
+            ("bound", [_MOST_DEVIATIONS if s else torch.inf for s in scaled], torch.float64),
+            ("gappy", [place for place, f in numeric if f.has_gaps], torch.int64),
+            ("level_column", [place for place, _ in levels], torch.int64),
+            ("level_code", [code for _, code in levels], torch.float64),
+        ):
+            self.register_buffer(name, torch.tensor(values, dtype=dtype))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        held = self.get_buffer
+        numbers = (rows[:, held("numeric")] - held("mean")) / held("scale")
+        parts = (
+            numbers.nan_to_num(0.0).clamp(-held("bound"), held("bound")),
+            rows[:, held("gappy")].isnan(),
+            rows[:, held("level_column")] == held("level_code"),
+        )
+        return torch.cat([part.float() for part in parts], dim=1)
+
+
+def encoder_for(schema: Schema) -> nn.Module:
+    return ImageEncoder(schema) if schema.image_shape else TableEncoder(schema)

@@ -1,0 +1,58 @@
+"""Devices, threads and memory: what makes local training fast and repeatable."""
+
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from fedcond_app.errors import InputError
+
+_GLOBAL_GENERATOR = threading.RLock()
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def device_for(setting: str) -> torch.device:
+    """Ray shows a worker only the GPUs that it has given it, so the first visible one is ours."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    if setting != "cpu" and not hidden and torch.cuda.is_available():
+        torch.backends.cudnn.deterministic = True
+        return torch.device("cuda")
+    if setting == "cuda":
+        raise InputError("device=cuda, but PyTorch sees no GPU here")
+    return torch.device("cpu")
+
+
+@contextmanager
+def seeded_torch(seed: int) -> Iterator[None]:
+    """Borrow PyTorch's global generator, which all threads share, and hand it back unchanged."""
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    with _GLOBAL_GENERATOR, torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def one_thread_each() -> Iterator[None]:
+    """Keep every operation on one thread, so that no sum depends on the number of cores."""
+    before = torch.get_num_threads()
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1, user_api="blas"):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's activations to the kernel, to fault them in again."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -1,0 +1,115 @@
+"""The built-in models. Each takes the input's shape and the number of classes."""
+
+import math
+from collections import OrderedDict
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from fedcond_app.errors import InputError
+
+Shape = tuple[int, ...]
+
+
+def cnn(
+    shape: Shape,
+    classes: int,
+    *,
+    channels: tuple[PositiveInt, PositiveInt] = (32, 64),
+    hidden: PositiveInt = 128,
+    normalise: bool = False,
+) -> nn.Module:
+    """Two padded 3x3 convolutions with pooling, and a hidden layer.
+
+    `normalise` gives a plain model the normalisation that a shaped head has, for ablations.
+    """
+    depth, height, width = _image(shape)
+    first, second = channels
+    # Pooling before ReLU computes the same function on a quarter of the values.
+    return nn.Sequential(
+        OrderedDict(
+            conv1=nn.Conv2d(depth, first, 3, padding=1),
+            pool1=nn.MaxPool2d(2, ceil_mode=True),
+            relu1=nn.ReLU(inplace=True),
+            conv2=nn.Conv2d(first, second, 3, padding=1),
+            pool2=nn.MaxPool2d(2, ceil_mode=True),
+            relu2=nn.ReLU(inplace=True),
+            flatten=_FlattenChannelsLast(),
+            hidden=nn.Linear(second * math.ceil(height / 4) * math.ceil(width / 4), hidden),
+            relu3=nn.ReLU(inplace=True),
+            norm=nn.LayerNorm(hidden, elementwise_affine=False) if normalise else nn.Identity(),
+            head=nn.Linear(hidden, classes),
+        )
+    )
+
+
+def cnn_small(shape: Shape, classes: int, *, normalise: bool = False) -> nn.Module:
+    return cnn(shape, classes, channels=(8, 16), normalise=normalise)
+
+
+def lenet(shape: Shape, classes: int) -> nn.Module:
+    depth, *sides = _image(shape)
+    if min(sides) < 16:
+        raise InputError("model=lenet needs images of at least 16 pixels a side")
+    cells = math.prod(((side - 4) // 2 - 4) // 2 for side in sides)
+    return nn.Sequential(
+        *(nn.Conv2d(depth, 6, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(16 * cells, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU()),
+        nn.Linear(84, classes),
+    )
+
+
+def resnet(
+    shape: Shape, classes: int, *, width: PositiveInt = 16, blocks: PositiveInt = 1
+) -> nn.Module:
+    """A residual network for small images, with BatchNorm: three stages and a hidden layer."""
+    from torchvision.models.resnet import BasicBlock
+
+    layers = [nn.Conv2d(_image(shape)[0], width, 3, padding=1, bias=False), nn.BatchNorm2d(width)]
+    layers += [nn.ReLU(), *(BasicBlock(width, width) for _ in range(blocks))]
+    for narrow, wide in ((width, 2 * width), (2 * width, 4 * width)):
+        shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), nn.BatchNorm2d(wide))
+        layers.append(BasicBlock(narrow, wide, 2, shortcut))
+        layers += [BasicBlock(wide, wide) for _ in range(blocks - 1)]
+    layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 128), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(128, classes))
+
+
+def mlp(shape: Shape, classes: int, *, hidden: PositiveInt = 64) -> nn.Module:
+    return nn.Sequential(
+        OrderedDict(
+            flatten=nn.Flatten(),
+            hidden=nn.Linear(math.prod(shape), hidden),
+            relu=nn.ReLU(inplace=True),
+            head=nn.Linear(hidden, classes),
+        )
+    )
+
+
+def logistic(shape: Shape, classes: int) -> nn.Module:
+    """Logistic regression from zero. Two classes have one logit, as in the textbook."""
+    head = nn.Linear(math.prod(shape), 1 if classes == 2 else classes)
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    output = _AgainstZero() if classes == 2 else nn.Identity()
+    return nn.Sequential(OrderedDict(flatten=nn.Flatten(), head=head, output=output))
+
+
+class _FlattenChannelsLast(nn.Module):
+    """Flattens in the order in which the values already lie, which saves a copy each way."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1).flatten(1)
+
+
+class _AgainstZero(nn.Module):
+    def forward(self, logit: Tensor) -> Tensor:
+        return torch.cat([torch.zeros_like(logit), logit], dim=1)
+
+
+def _image(shape: Shape) -> Shape:
+    if len(shape) != 3:
+        raise InputError("this model needs images; for a table use model=mlp or model=logistic")
+    return shape

@@ -1,0 +1,1 @@
+"""Everything on disk: atomic, versioned, and free of pickle."""

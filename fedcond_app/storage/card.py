@@ -1,0 +1,29 @@
+"""`model.json`: all that it takes, beside the weights, to use a run's models."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from fedcond_app.learning.schema import Schema
+from fedcond_app.learning.statistics import Scaling
+from fedcond_app.storage.files import read_json, write_json
+from fedcond_app.storage.run_folder import RunFolder
+
+
+class Entry(BaseModel):
+    index: int
+    model_sha256: str | None = None  # None: the server's model
+
+
+class Card(BaseModel):
+    settings: dict[str, Any]
+    data_schema: Schema
+    scaling: Scaling | None
+    clients: dict[str, Entry]
+
+    def write(self, folder: RunFolder) -> None:
+        write_json(folder.card, self.model_dump(), durable=True)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Card":
+        return cls.model_validate(read_json(folder.card))

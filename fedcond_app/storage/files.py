@@ -1,0 +1,108 @@
+"""Whole files or none: every write goes to a draft that then takes the file's place."""
+
+import csv
+import io
+import json
+import os
+import re
+import uuid
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from fedcond_app.errors import InputError, RunError
+from partitions.dataset import Array
+
+FORMAT = 1
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
+
+
+class DamagedError(InputError):
+    """A stored file is missing, cut short or altered."""
+
+
+def write_bytes(path: Path, data: bytes, *, durable: bool = False, mode: int = 0o666) -> None:
+    """Replace a file at once. `durable` also makes it outlast a power cut, at a cost."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def write_json(path: Path, content: Mapping[str, Any], *, durable: bool = False) -> None:
+    text = json.dumps({"format": FORMAT, **content}, indent=1, allow_nan=False)
+    write_bytes(path, f"{text}\n".encode(), durable=durable)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        version = int(content["format"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"cannot read {path}: {error}") from None
+    _require_known(version, path)
+    return content
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array], *, durable: bool = False) -> None:
+    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    # One key, because safetensors writes several in random order.
+    label = json.dumps({"format": FORMAT, "crc32": _checksum(dense)})
+    write_bytes(path, save(dense, {"fedcond": label}), durable=durable)
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with safe_open(path, "numpy") as file:
+            label = json.loads(file.metadata()["fedcond"])
+            arrays = {name: file.get_tensor(name) for name in sorted(file.keys())}
+        version, checksum = int(label["format"]), label["crc32"]
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        raise DamagedError(f"cannot read {path}: {error}") from None
+    _require_known(version, path)
+    if checksum != _checksum(arrays):
+        raise DamagedError(f"{path} does not match its checksum")
+    return arrays
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(as_cell, header))
+    writer.writerows(map(as_cell, row) for row in rows)
+    write_bytes(path, text.getvalue().encode())
+
+
+def as_cell(value: Any) -> Any:
+    """Keep a spreadsheet from running a user's text as a formula."""
+    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
+
+
+def _checksum(arrays: Mapping[str, Array]) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        array = arrays[name]
+        checksum = zlib.crc32(f"{name}:{array.dtype}:{array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+    return checksum
+
+
+def _require_known(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, which needs a newer fedcond")

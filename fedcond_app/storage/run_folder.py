@@ -1,0 +1,121 @@
+"""A run's folder: who may write to it, and where things lie in it."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedcond_app.config.base import Checked
+from fedcond_app.config.settings import EXECUTION_KEYS
+from fedcond_app.errors import InputError
+from fedcond_app.storage.files import read_json, write_json
+
+_LOCK = ".lock"
+_MARKS = ("run.json", "result.json", "study.json")
+
+
+def new_token() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
+def out_path(out: str | Path | None) -> Path:
+    return (Path(out).expanduser() if out else Path("runs") / new_token()).absolute()
+
+
+def require_free(path: Path) -> None:
+    """Refuse a folder whose contents a new run could overwrite."""
+    if any((path / mark).exists() for mark in _MARKS):
+        raise InputError(f"{path} already holds a run: choose another --out, or --resume")
+    if path.is_file() or (path.is_dir() and any(f.name[0] != "." for f in path.iterdir())):
+        raise InputError(f"{path} is not an empty folder: choose another --out")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a folder. The operating system lets go of it however this process ends."""
+    lock = FileLock(path / _LOCK)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"another run is using {path}") from None
+    except OSError as error:
+        raise InputError(f"cannot use {path} as a folder: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.result = path / "result.json"
+        self.metrics = path / "metrics.csv"
+        self.card = path / "model.json"
+        self.weights = path / "model.safetensors"
+        self.checkpoints = path / "checkpoints"
+        self.server_store = path / "server"
+        self.spilled_data = path / "scratch"
+
+    def client(self, index: int) -> Path:
+        return self.path / "clients" / str(index)
+
+    def statistic(self, index: int, task: int) -> Path:
+        return self.client(index) / f"statistic-{task}.safetensors"
+
+    def personal_model(self, sha256: str) -> Path:
+        """Models go by their hash, so that clients with the same one share a file."""
+        return self.path / "models" / f"{sha256}.safetensors"
+
+    def admit(self, settings: Checked, *, resume: bool, free: frozenset[str] = frozenset()) -> None:
+        """Refuse settings that may not use this folder. `free` keys may differ on resuming."""
+        if not (resume and self.manifest.exists()):
+            require_free(self.path)
+            return
+        before = type(settings).parse(read_json(self.manifest)["settings"]).as_config()
+        changes = [
+            f"{key} was {before[key]!r} and is now {value!r}"
+            for key, value in settings.as_config().items()
+            if key not in EXECUTION_KEYS | free and value != before[key]
+        ]
+        if changes:
+            raise InputError(f"cannot resume with changed settings: {'; '.join(changes)}")
+
+    @contextmanager
+    def claimed(
+        self, settings: Checked, *, resume: bool, free: frozenset[str] = frozenset()
+    ) -> Iterator[str]:
+        """Hold the folder for one run, and yield the run's token."""
+        is_new = not self.path.exists()
+        if not (self.path / _LOCK).exists():
+            self.admit(settings, resume=resume, free=free)
+        with locked(self.path):
+            self.admit(settings, resume=resume, free=free)
+            fresh = not self.manifest.exists()
+            if fresh:
+                manifest = {"token": new_token(), "settings": settings.as_config()}
+                write_json(self.manifest, manifest, durable=True)
+            try:
+                yield read_json(self.manifest)["token"]
+            except InputError:
+                if fresh and not self.checkpoints.exists():
+                    self._clear(whole=is_new)
+                raise
+            finally:
+                shutil.rmtree(self.spilled_data, ignore_errors=True)
+
+    def note(self, entries: Mapping[str, Any]) -> None:
+        write_json(self.manifest, read_json(self.manifest) | dict(entries), durable=True)
+
+    def _clear(self, *, whole: bool) -> None:
+        """Leave no trace of a run that was refused, so that the corrected one can start."""
+        self.manifest.unlink()
+        self.result.unlink(missing_ok=True)
+        shutil.rmtree(self.path if whole else self.path / "clients", ignore_errors=True)

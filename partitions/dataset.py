@@ -1,0 +1,108 @@
+"""Labelled samples, before anyone owns them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A table's column. A categorical one holds positions in `categories`."""
+
+    name: str
+    categories: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Images (samples, height, width, channels) or rows (samples, columns), with labels.
+
+    `y` holds positions in `classes`. Missing values in rows are NaN.
+    """
+
+    x: Array
+    y: Array
+    classes: tuple[str, ...]
+    columns: tuple[Column, ...] = ()
+    is_test: Array | None = None  # the source's own test split
+    owners: Array | None = None  # positions in `owner_names`, where the source names clients
+    owner_names: tuple[str, ...] = ()
+    groups: Array | None = None  # samples that no split may part
+    superclass_of: tuple[int, ...] = ()  # by class, positions in `superclasses`
+    superclasses: tuple[str, ...] = ()
+
+    @property
+    def is_images(self) -> bool:
+        return self.x.ndim == 4
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One client's training or test data."""
+
+    x: Array
+    y: Array
+    classes: tuple[str, ...]
+    columns: tuple[Column, ...] = ()
+    groups: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, rows: Array) -> "Samples":
+        groups = None if self.groups is None else self.groups[rows]
+        return Samples(self.x[rows], self.y[rows], self.classes, self.columns, groups)
+
+
+def natural_order(names: Iterable[str]) -> tuple[str, ...]:
+    """Sort distinct names so that `site2` comes before `site10`."""
+
+    def key(name: str) -> tuple[list[Any], str]:
+        parts = re.split(r"(\d+)", name.casefold())
+        return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+
+    return tuple(sorted(set(names), key=key))
+
+
+def encode_names(values: Sequence[str] | Array) -> tuple[Array, tuple[str, ...]]:
+    """Return each value's position among the distinct values, and those in natural order."""
+    distinct, inverse = np.unique(np.asarray(values), return_inverse=True)
+    found = [str(value) for value in distinct]
+    names = natural_order(found)
+    return positions(found, names)[inverse], names
+
+
+def positions(names: Sequence[str], known: Sequence[str]) -> Array:
+    """Return where each name stands in `known`, or -1."""
+    place = {name: index for index, name in enumerate(known)}
+    return np.array([place.get(name, -1) for name in names], dtype=np.int64)
+
+
+def loose_positions(names: Sequence[str], known: Sequence[str]) -> Array:
+    """Like `positions`, but another letter case will do where nothing matches exactly."""
+    exact = positions(names, known)
+    loose = positions([name.casefold() for name in names], [name.casefold() for name in known])
+    return np.where(exact >= 0, exact, loose)
+
+
+def merge_names(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """Unite several holders' names. Letter case counts only if it does for one holder."""
+    if all(tuple(names) == tuple(lists[0]) for names in lists):
+        return tuple(lists[0])
+    if any(len({name.casefold() for name in names}) < len(names) for names in lists):
+        return natural_order(name for names in lists for name in names)
+    first_spelling = {name.casefold(): name for names in reversed(lists) for name in names}
+    return natural_order(first_spelling.values())
+
+
+def recode(codes: Array, lookup: Array) -> Array:
+    """Translate a categorical column by `lookup`, where -1 and NaN both mean missing."""
+    table = np.append(np.where(lookup < 0, np.nan, lookup), np.nan)
+    recoded: Array = table[np.nan_to_num(codes, nan=-1).astype(np.int64)]
+    return recoded

@@ -1,0 +1,1 @@
+"""Scenarios: ways to share a `Dataset` among clients whose data differ."""

@@ -1,0 +1,120 @@
+"""What every scenario is asked, and the dealing of samples to clusters of clients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from partitions.dataset import Array, Dataset
+from partitions.errors import InputError
+from partitions.population import Population, Share
+from partitions.randomness import generator
+from partitions.splits import hold_out
+
+FEWEST_TRAINING_SAMPLES = 2
+USUAL_TEST_SAMPLES = 100
+
+
+@dataclass(frozen=True)
+class Request:
+    """The population that the user asked for. Zero samples means as many as there are."""
+
+    clients: int = 10
+    clusters: int = 2
+    unseen_clients: int | None = None  # None: one per cluster
+    samples_per_client: int = 0
+    test_samples_per_client: int = 0
+    test_fraction: float = 0.2
+    seed: int = 0
+    embed: Callable[[Array], Array] | None = None  # images to a backbone's features
+
+    def rng(self, *purpose: str | int) -> np.random.Generator:
+        return generator(self.seed, *purpose)
+
+    def unseen(self, clusters: int) -> int:
+        return clusters if self.unseen_clients is None else self.unseen_clients
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What sets a cluster's data apart. `members` masks the samples that are its alone."""
+
+    members: Array | None = None
+    angle: float = 0.0
+    relabel: tuple[int, ...] | None = None
+
+
+def pools(dataset: Dataset, request: Request) -> tuple[Array, Array]:
+    """Return the shuffled training rows and the test rows, which never meet."""
+    if dataset.is_test is None:
+        rng = request.rng("test-split")
+        train, test = hold_out(dataset.y, dataset.groups, request.test_fraction, rng)
+    else:
+        train, test = np.flatnonzero(~dataset.is_test), np.flatnonzero(dataset.is_test)
+    return request.rng("deal").permutation(train), test
+
+
+def deal(
+    dataset: Dataset,
+    request: Request,
+    clusters: Sequence[Cluster],
+    classes: tuple[str, ...] | None = None,
+    cluster_of: Sequence[int] | None = None,
+) -> Population:
+    """Give each client its own training samples, and test samples of the same kind.
+
+    Clients join the clusters in turn unless `cluster_of` places them. `classes` names the
+    labels where clusters relabel into a new set.
+    """
+    count = len(clusters)
+    if request.clients < count:
+        raise InputError(f"clients={request.clients} cannot fill {count} clusters")
+    if cluster_of is None:
+        turns = [*range(request.clients), *range(request.unseen(count))]
+        cluster_of = [turn % count for turn in turns]
+    homes = np.asarray(cluster_of)
+    train_pool, test_pool = pools(dataset, request)
+    masks = [cluster.members for cluster in clusters if cluster.members is not None]
+    if masks and (len(masks) < count or np.sum(masks, axis=0).max() > 1):
+        raise InputError("either every cluster has members that no other has, or none has any")
+    shares: dict[int, Share] = {}
+    for place, mask in enumerate(masks or [np.ones(len(dataset.y), dtype=bool)]):
+        takers = np.flatnonzero(homes == place) if masks else np.arange(len(homes))
+        holder = f"cluster {place}" if masks else "the data set"
+        parts = _cut(train_pool[mask[train_pool]], len(takers), request, holder)
+        testable = test_pool[mask[test_pool]]
+        if not len(testable):
+            raise InputError(f"{holder} has no test samples")
+        size = test_size(request, len(testable), len(takers))
+        for client, train in zip(takers.tolist(), parts, strict=True):
+            home = clusters[cluster_of[client]]
+            test = request.rng("test", client).choice(testable, size, replace=False)
+            shares[client] = Share(
+                str(client),
+                int(cluster_of[client]),
+                client < request.clients,
+                train,
+                test,
+                home.angle,
+                home.relabel,
+            )
+    return Population(dataset, tuple(shares[c] for c in sorted(shares)), classes or dataset.classes)
+
+
+def test_size(request: Request, available: int, takers: int) -> int:
+    usual = max(USUAL_TEST_SAMPLES, available // takers)
+    return min(request.test_samples_per_client or usual, available)
+
+
+def require_samples(available: int, takers: int, each: int, holder: str = "the data set") -> None:
+    if available < takers * each:
+        raise InputError(
+            f"{holder} has {available} training samples, too few for {takers} clients "
+            f"(unseen ones included) of {each} each: lower clients or samples-per-client"
+        )
+
+
+def _cut(rows: Array, takers: int, request: Request, holder: str) -> list[Array]:
+    each = request.samples_per_client
+    require_samples(len(rows), takers, each or FEWEST_TRAINING_SAMPLES, holder)
+    return np.array_split(rows[: takers * each] if each else rows, takers)

@@ -1,0 +1,114 @@
+"""Clients that differ by degree, in label shares or in size, and form no clusters."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from partitions.dataset import Array, Dataset
+from partitions.errors import InputError
+from partitions.population import Population, Share
+from partitions.scenarios.dealing import Request, pools, require_samples, test_size
+
+Concentration = Annotated[float, Field(ge=1e-3)]
+Size = Annotated[int, Field(ge=2)]
+
+
+def dirichlet(
+    dataset: Dataset, request: Request, *, alpha: Concentration = 0.5, min_size: Size = 10
+) -> Population:
+    """Each class is shared among the clients in proportions drawn from Dirichlet(alpha)."""
+    train, test, clients = _pools(dataset, request, min_size)
+    rng = request.rng("dirichlet")
+    by_class = [train[dataset.y[train] == label] for label in range(len(dataset.classes))]
+    liking = rng.dirichlet(np.full(clients, alpha), size=len(by_class))
+    counts = np.stack([apportion(len(r), p) for r, p in zip(by_class, liking, strict=True)])
+    _top_up(counts, liking, min_size)
+    pieces = [np.split(r, np.cumsum(c)[:-1]) for r, c in zip(by_class, counts, strict=True)]
+    parts = [np.concatenate(own) for own in zip(*pieces, strict=True)]
+    return with_matching_tests(dataset, request, parts, test)
+
+
+def quantity(
+    dataset: Dataset, request: Request, *, alpha: Concentration = 0.5, min_size: Size = 10
+) -> Population:
+    """Sizes above `min_size` follow Dirichlet(alpha); samples are drawn alike."""
+    train, test, clients = _pools(dataset, request, min_size)
+    weights = request.rng("quantity").dirichlet(np.full(clients, alpha))
+    sizes = min_size + apportion(len(train) - clients * min_size, weights)
+    size = test_size(request, len(test), clients)
+    parts = np.split(train, np.cumsum(sizes)[:-1])
+    tests = [request.rng("test", c).choice(test, size, replace=False) for c in range(clients)]
+    return _population(dataset, request, parts, tests)
+
+
+def apportion(total: int, weights: Array) -> Array:
+    """Split a whole number in proportion to weights, by largest remainders."""
+    exact = total * weights / weights.sum()
+    counts: Array = np.floor(exact).astype(np.int64)
+    counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
+    return counts
+
+
+def with_matching_tests(
+    dataset: Dataset, request: Request, parts: list[Array], test: Array
+) -> Population:
+    """Give each part test samples in its own label shares."""
+    classes = len(dataset.classes)
+    by_class = [test[dataset.y[test] == label] for label in range(classes)]
+    available = np.array([len(rows) for rows in by_class])
+    wanted = test_size(request, len(test), len(parts))
+    tests = []
+    for client, part in enumerate(parts):
+        held = np.bincount(dataset.y[part], minlength=classes) * (available > 0)
+        if not held.any():
+            raise InputError(f"client {client} holds no class that has test samples")
+        # A scarce class shrinks the whole test set, which keeps the shares true.
+        size = min(wanted, int((available[held > 0] * held.sum() / held[held > 0]).min()))
+        counts = np.minimum(apportion(size, held), available)
+        rng = request.rng("test", client)
+        drawn = [rng.choice(by_class[c], counts[c], replace=False) for c in np.flatnonzero(counts)]
+        tests.append(rng.permutation(np.concatenate(drawn)))
+    return _population(dataset, request, parts, tests)
+
+
+def _pools(dataset: Dataset, request: Request, min_size: int) -> tuple[Array, Array, int]:
+    train, test = pools(dataset, request)
+    clients = request.clients + request.unseen(1)
+    if mean_size := request.samples_per_client:
+        require_samples(len(train), clients, mean_size)
+        train = train[: clients * mean_size]
+    if len(train) < clients * min_size:
+        raise InputError(
+            f"{len(train)} training samples cannot give {clients} clients (unseen ones included) "
+            f"min-size={min_size} each: lower clients, or min-size in shift-args"
+        )
+    return train, test, clients
+
+
+def _top_up(counts: Array, liking: Array, min_size: int) -> None:
+    """Fill small clients from large ones, with the classes that the small ones lean to.
+
+    Redrawing until every client is large enough, the usual way, may never end.
+    """
+    sizes = counts.sum(axis=0)
+    for needy in np.flatnonzero(sizes < min_size):
+        for label in np.argsort(-liking[:, needy], kind="stable"):
+            while sizes[needy] < min_size:
+                spare = np.minimum(counts[label], sizes - min_size)
+                donor = spare.argmax()
+                moved = min(spare[donor], min_size - sizes[needy])
+                if moved <= 0:
+                    break
+                counts[label, [donor, needy]] += (-moved, moved)
+                sizes[[donor, needy]] += (-moved, moved)
+
+
+def _population(
+    dataset: Dataset, request: Request, parts: list[Array], tests: list[Array]
+) -> Population:
+    shares = tuple(
+        Share(str(client), 0, client < request.clients, train, test)
+        for client, (train, test) in enumerate(zip(parts, tests, strict=True))
+    )
+    return Population(dataset, shares, dataset.classes)

@@ -1,0 +1,138 @@
+"""Putting data sets together, and renaming their classes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from partitions.dataset import (
+    Array,
+    Column,
+    Dataset,
+    loose_positions,
+    merge_names,
+    natural_order,
+    recode,
+)
+from partitions.errors import InputError, listing
+from partitions.sources.limits import require_within_memory_limit
+
+
+def join_clients(parts: Mapping[str, Dataset]) -> Dataset:
+    """Join one data set per client, matching classes, columns and categories by name."""
+    names = natural_order(parts)
+    joined = join({name: parts[name] for name in names})
+    owners = np.repeat(np.arange(len(names)), [len(parts[name].y) for name in names])
+    return replace(joined, owners=owners, owner_names=names)
+
+
+def join(parts: Mapping[str, Dataset]) -> Dataset:
+    sets = list(parts.values())
+    require_within_memory_limit(sum(part.x.nbytes for part in sets), "the data")
+    first_name, first = next(iter(parts.items()))
+    for name, part in parts.items():
+        if part.is_images != first.is_images or (part.is_images and _form(part) != _form(first)):
+            raise InputError(f"{name} holds {_form(part)}, but {first_name} {_form(first)}")
+    if first.is_images:
+        x, columns = np.concatenate([part.x for part in sets]), first.columns
+    else:
+        x, columns = _join_tables(parts)
+    classes = merge_names([part.classes for part in sets])
+    y = [loose_positions(p.classes, classes)[p.y] if classes else p.y for p in sets]
+    joined = Dataset(x, np.concatenate(y), classes, columns)
+    if any(part.is_test is not None for part in sets):
+        masks = [np.zeros(len(p.y), bool) if p.is_test is None else p.is_test for p in sets]
+        joined = replace(joined, is_test=np.concatenate(masks))
+    if any(part.groups is not None for part in sets):
+        own = [np.arange(len(p.y)) if p.groups is None else p.groups for p in sets]
+        starts = np.cumsum([0, *(groups.max() + 1 for groups in own[:-1])])
+        groups = np.concatenate([g + start for g, start in zip(own, starts, strict=True)])
+        joined = replace(joined, groups=groups)
+    return joined
+
+
+def join_domains(first: Dataset, second: Dataset) -> Dataset:
+    """Join two data sets so that their first classes share a label, then their second, and so on."""
+    if len(first.classes) != len(second.classes):
+        counts = f"{len(first.classes)} and {len(second.classes)}"
+        raise InputError(f"shift=domain needs as many classes in both data sets, not {counts}")
+    if (first.is_test is None) != (second.is_test is None):
+        raise InputError("shift=domain needs a test split in both data sets, or in neither")
+    pairs = zip(first.classes, second.classes, strict=True)
+    classes = tuple(a if a == b else f"{a} / {b}" for a, b in pairs)
+    parts = {"dataset": first, "second-dataset": second}
+    return join_clients({name: replace(part, classes=classes) for name, part in parts.items()})
+
+
+def map_labels(dataset: Dataset, mapping: Mapping[str, Any]) -> Dataset:
+    """Merge classes: each new name lists its old ones, or is "*" for all the rest."""
+    if not mapping or not dataset.classes:
+        return dataset
+    names = tuple(mapping)
+    rest = [place for place, old in enumerate(mapping.values()) if old == "*"]
+    target: dict[str, int] = {}
+    for place, old in enumerate(mapping.values()):
+        for value in [] if old == "*" else old if isinstance(old, list) else [old]:
+            if target.setdefault(_spelling(value), place) != place:
+                raise InputError(f"label-map lists {value!r} twice")
+    if len(rest) > 1:
+        raise InputError('label-map may give "*" to one class only')
+    # Data that already has the new names keeps them.
+    target = {_spelling(name): place for place, name in enumerate(names)} | target
+    lookup = [target.get(_spelling(name), rest[0] if rest else -1) for name in dataset.classes]
+    if left := [name for name, place in zip(dataset.classes, lookup, strict=True) if place < 0]:
+        raise InputError(
+            f'label-map leaves out {listing(left)}: list them, or use "*" for the rest'
+        )
+    y = np.array(lookup, dtype=np.int64)[dataset.y]
+    return replace(dataset, y=y, classes=names, superclass_of=(), superclasses=())
+
+
+def _spelling(value: object) -> str:
+    whole = isinstance(value, float) and value.is_integer()
+    return str(int(value) if whole else value).casefold()  # type: ignore[call-overload]
+
+
+def _form(dataset: Dataset) -> str:
+    return (
+        f"images of {'x'.join(map(str, dataset.x.shape[1:]))}" if dataset.is_images else "a table"
+    )
+
+
+def _join_tables(parts: Mapping[str, Dataset]) -> tuple[Array, tuple[Column, ...]]:
+    first_name, first = next(iter(parts.items()))
+    names = [column.name for column in first.columns]
+    blocks, kinds = [], []
+    for name, part in parts.items():
+        own = [column.name for column in part.columns]
+        places = loose_positions(names, own)
+        if odd := {n.casefold() for n in names} ^ {n.casefold() for n in own}:
+            raise InputError(
+                f"{name} and {first_name} differ in the column(s) {listing(sorted(odd))}"
+            )
+        blocks.append(part.x[:, places])
+        kinds.append([part.columns[place].categories for place in places])
+    columns = tuple(
+        _join_column(name, list(parts), [b[:, at] for b in blocks], [k[at] for k in kinds])
+        for at, name in enumerate(names)
+    )
+    return np.concatenate(blocks), columns
+
+
+def _join_column(
+    name: str, holders: list[str], values: list[Array], kinds: Sequence[tuple[str, ...] | None]
+) -> Column:
+    """Give every part's codes one meaning, in place."""
+    if all(kind is None for kind in kinds):
+        return Column(name)
+    categories = merge_names([kind or () for kind in kinds])
+    for holder, own, kind in zip(holders, values, kinds, strict=True):
+        if kind is not None:
+            own[:] = recode(own, loose_positions(kind, categories))
+        elif not np.isnan(own).all():
+            raise InputError(
+                f"column {name!r} holds numbers in {holder}, but text such as {categories[-1]!r} "
+                "elsewhere: list it in categorical-columns, or that text in missing-values"
+            )
+    return Column(name, categories)

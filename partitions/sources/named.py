@@ -1,0 +1,140 @@
+"""Data sets that go by a name: embedded, generated, supplied as files, or downloaded."""
+
+import contextlib
+import io
+import socket
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from partitions.dataset import Column, Dataset
+from partitions.errors import InputError
+from partitions.randomness import generator
+from partitions.sources.arrays import from_arrays, holds_idx, read_idx_folder, read_npz
+
+_TORCHVISION = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "emnist": "EMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
+NAMES = ("digits", "fedcal", *_TORCHVISION)
+
+_FASHION_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+_CIFAR100_FAMILIES = {
+    "aquatic_mammals": "beaver dolphin otter seal whale",
+    "fish": "aquarium_fish flatfish ray shark trout",
+    "flowers": "orchid poppy rose sunflower tulip",
+    "food_containers": "bottle bowl can cup plate",
+    "fruit_and_vegetables": "apple mushroom orange pear sweet_pepper",
+    "household_electrical_devices": "clock keyboard lamp telephone television",
+    "household_furniture": "bed chair couch table wardrobe",
+    "insects": "bee beetle butterfly caterpillar cockroach",
+    "large_carnivores": "bear leopard lion tiger wolf",
+    "large_man-made_outdoor_things": "bridge castle house road skyscraper",
+    "large_natural_outdoor_scenes": "cloud forest mountain plain sea",
+    "large_omnivores_and_herbivores": "camel cattle chimpanzee elephant kangaroo",
+    "medium_mammals": "fox porcupine possum raccoon skunk",
+    "non-insect_invertebrates": "crab lobster snail spider worm",
+    "people": "baby boy girl man woman",
+    "reptiles": "crocodile dinosaur lizard snake turtle",
+    "small_mammals": "hamster mouse rabbit shrew squirrel",
+    "trees": "maple_tree oak_tree palm_tree pine_tree willow_tree",
+    "vehicles_1": "bicycle bus motorcycle pickup_truck train",
+    "vehicles_2": "lawn_mower rocket streetcar tank tractor",
+}
+_DOWNLOAD_PATIENCE_SECONDS = 30
+
+
+def read_named(name: str, data_dir: Path, seed: int) -> Dataset:
+    if name == "digits":
+        return _digits()
+    if name == "fedcal":
+        return _fedcal(seed)
+    dataset = _supplied(name, data_dir) or _through_torchvision(name, data_dir)
+    if name == "fashion-mnist" and len(dataset.classes) == 10:
+        return replace(dataset, classes=tuple(_FASHION_CLASSES.split(",")))
+    return with_cifar100_superclasses(dataset) if name == "cifar100" else dataset
+
+
+def with_cifar100_superclasses(dataset: Dataset) -> Dataset:
+    """Add the coarse labels, which torchvision drops."""
+    family_of = {
+        member: place
+        for place, members in enumerate(_CIFAR100_FAMILIES.values())
+        for member in members.split()
+    }
+    if not set(dataset.classes) <= set(family_of):
+        return dataset
+    superclass_of = tuple(family_of[name] for name in dataset.classes)
+    return replace(dataset, superclass_of=superclass_of, superclasses=tuple(_CIFAR100_FAMILIES))
+
+
+def _digits() -> Dataset:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return from_arrays({"x": digits.images / 16, "y": digits.target}, "digits")
+
+
+def _fedcal(seed: int) -> Dataset:
+    """Six clients whose two features and base rates drift apart in equal steps."""
+    clients, each = 6, 180
+    owners = np.repeat(np.arange(clients), each)
+    shift, bias = -1.2 + 0.48 * owners, -0.9 + 0.36 * owners
+    rng = generator(seed, "fedcal")
+    x = rng.normal(np.stack([shift, -shift / 2], axis=1))
+    positive = rng.random(len(x)) < 1 / (1 + np.exp(-(1.3 * x[:, 0] - x[:, 1] + bias)))
+    return Dataset(
+        x,
+        positive.astype(np.int64),
+        ("0", "1"),
+        (Column("x1"), Column("x2")),
+        owners=owners,
+        owner_names=tuple(map(str, range(clients))),
+    )
+
+
+def _supplied(name: str, data_dir: Path) -> Dataset | None:
+    if (file := data_dir / f"{name}.npz").is_file():
+        return read_npz(file)
+    folders = [data_dir / name]
+    if name in ("mnist", "fashion-mnist"):
+        folders.append(data_dir / _TORCHVISION[name] / "raw")
+    return next((read_idx_folder(folder) for folder in folders if holds_idx(folder)), None)
+
+
+def _through_torchvision(name: str, data_dir: Path) -> Dataset:
+    import torchvision
+
+    kind = getattr(torchvision.datasets, _TORCHVISION[name])
+    options: dict[str, Any] = {"split": "byclass"} if name == "emnist" else {}
+    patience = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_DOWNLOAD_PATIENCE_SECONDS)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            train, test = (
+                kind(str(data_dir), train=split, download=True, **options)
+                for split in (True, False)
+            )
+    except (OSError, RuntimeError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise InputError(
+            f"could not download {name} ({reason}). Supply it as {data_dir / name}.npz or as IDX "
+            f"files in {data_dir / name}, set data-dir to a folder that has it, "
+            "or set dataset to the path of your copy"
+        ) from None
+    finally:
+        socket.setdefaulttimeout(patience)
+    arrays = {}
+    for split, part in (("train", train), ("test", test)):
+        images = np.asarray(part.data)
+        # EMNIST stores its images transposed.
+        arrays[f"x_{split}"] = images.swapaxes(1, 2) if name == "emnist" else images
+        arrays[f"y_{split}"] = np.asarray(part.targets)
+    if name != "mnist":  # whose classes torchvision calls "0 - zero" and so on
+        arrays["class_names"] = np.asarray(train.classes)
+    return from_arrays(arrays, name)

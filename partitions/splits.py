@@ -1,0 +1,61 @@
+"""Splits of one holder's samples: held-out parts and sequences of tasks."""
+
+import numpy as np
+
+from partitions.dataset import Array
+from partitions.errors import InputError
+
+
+def hold_out(
+    labels: Array, groups: Array | None, fraction: float, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return kept and held-out positions, neither empty: by whole groups, or else stratified."""
+    if groups is None:
+        held = _stratified(labels, fraction, rng)
+    else:
+        held = _whole_groups(groups, fraction, rng)
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def _stratified(labels: Array, fraction: float, rng: np.random.Generator) -> Array:
+    size = len(labels)
+    if size < 2:
+        raise InputError(f"cannot hold out a part of {size} sample")
+    count = min(max(round(size * fraction), 1), size - 1)
+    shuffled = rng.permutation(size)
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    held = np.zeros(size, dtype=bool)
+    held[by_class[((np.arange(count) + rng.random()) * size / count).astype(int)]] = True
+    return held
+
+
+def _whole_groups(groups: Array, fraction: float, rng: np.random.Generator) -> Array:
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    if len(sizes) < 2:
+        raise InputError("cannot hold out whole groups: all samples belong to one group")
+    order = rng.permutation(len(sizes))
+    distance = np.abs(np.cumsum(sizes[order])[:-1] - fraction * len(groups))
+    return np.isin(group_of, order[: distance.argmin() + 1])
+
+
+def task_rows(
+    labels: Array, tasks: int, task: int, replay: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return the positions at hand during one task, and the classes met so far.
+
+    Classes arrive in a random order. The replay memory is a reservoir: what it has dropped
+    never comes back.
+    """
+    if len(labels) < tasks:
+        raise InputError(f"{len(labels)} training samples cannot fill tasks={tasks}")
+    classes = rng.permutation(np.unique(labels))
+    if len(classes) >= tasks:
+        parts = [np.flatnonzero(np.isin(labels, part)) for part in np.array_split(classes, tasks)]
+    else:
+        in_order = np.concatenate([np.flatnonzero(labels == label) for label in classes])
+        parts = np.array_split(in_order, tasks)
+    priority = rng.random(len(labels))
+    past = np.concatenate([np.empty(0, dtype=int), *parts[:task]])
+    memory = past[np.argsort(priority[past])[:replay]]
+    met = np.unique(labels[np.concatenate(parts[: task + 1])])
+    return np.sort(np.concatenate([parts[task], memory])), met

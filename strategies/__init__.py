@@ -1,0 +1,1 @@
+"""Federated methods: each one's Flower Strategy and, beside it, what its clients do."""

@@ -1,0 +1,19 @@
+"""FedAvg on all of the model but its last layer."""
+
+from typing import Any
+
+from flwr.app import ArrayRecord
+
+from strategies.core.federation import Federation
+from strategies.methods.fedavg import FedAvg
+
+
+class SharedBody(FedAvg):
+    def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
+        super().__init__(federation, **arguments)
+        start = self.federation.new_start
+        if start and set(start(0)) <= set(self.federation.head):
+            raise ValueError("it shares the layers below the last, and this model has none")
+
+    def shared(self, arrays: ArrayRecord) -> ArrayRecord:
+        return ArrayRecord({n: a for n, a in arrays.items() if n not in self.federation.head})

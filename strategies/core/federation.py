@@ -1,0 +1,46 @@
+"""What a method's server half knows about the run."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from strategies.core.optimizers import OptimizerName, ServerOptimizer
+from strategies.core.protocols import MemoryStore, Store
+from strategies.core.weights import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Federation:
+    """The defaults suit a method that runs under Flower's own `Strategy.start`."""
+
+    seed: int = 0
+    fraction_train: float = 1.0
+    server_optimizer: OptimizerName = "none"
+    server_lr: float | None = None
+    clusters: int = 2
+    head: tuple[str, ...] = ()
+    buffers: frozenset[str] = frozenset()
+    new_start: Callable[[int], Weights] | None = None  # number 0 is the common start
+    store: Store = field(default_factory=MemoryStore)
+    # Given only to the references that declare a need for them:
+    true_clusters: Mapping[int, int] = field(default_factory=dict)
+    train_centrally: Callable[[Weights, list[Weights], int], Weights] | None = None
+    task_of: Callable[[int], int] | None = None
+
+    def rng(self, *purpose: str | int) -> np.random.Generator:
+        words = (zlib.crc32(str(part).encode()) for part in purpose)
+        return np.random.default_rng([self.seed, *words])
+
+    def participants(self, nodes: int) -> int:
+        return max(1, round(self.fraction_train * nodes))
+
+    def sample(self, server_round: int, nodes: Iterable[int]) -> list[int]:
+        """Return a round's nodes in order. Every method gets the same ones."""
+        ordered = sorted(nodes)
+        places = self.rng("sample", server_round).permutation(len(ordered))
+        return [ordered[place] for place in sorted(places[: self.participants(len(ordered))])]
+
+    def optimizer(self) -> ServerOptimizer:
+        return ServerOptimizer(self.server_optimizer, self.server_lr, self.buffers)

@@ -1,0 +1,159 @@
+"""The two halves of a method: a Flower Strategy, and what each client does."""
+
+import math
+from collections.abc import Iterable, Iterator
+from logging import INFO
+from typing import Any, ClassVar
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.common import log
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from pydantic import BaseModel, ConfigDict
+
+from strategies.core.federation import Federation
+from strategies.core.optimizers import OptimizerName
+from strategies.core.protocols import Learner, MemoryStore, Store
+from strategies.core.weights import (
+    Weights,
+    from_record,
+    mismatch,
+    number,
+    to_record,
+    unpack,
+)
+
+EXAMPLES = "num-examples"
+Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
+
+
+class Params(BaseModel):
+    """A method's own typed settings, filled from `method-args`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Client:
+    """A method's client half, made anew for each message. By default it is FedAvg's."""
+
+    # Whether `personalise` may return anything but the server's model.
+    personal: ClassVar[bool] = False
+
+    def __init__(self, learner: Learner, store: Store | None = None, params: Any = None) -> None:
+        self.learner = learner
+        self.store = MemoryStore() if store is None else store
+        self.params = params
+        self.facts: dict[str, float] = {}  # reported beside the client's accuracy
+
+    def fit(self, weights: Weights) -> Weights:
+        """Turn the server's model into what goes back."""
+        return self.learner.train(weights)
+
+    def train(self, content: RecordDict) -> RecordDict:
+        """Answer a train message. Override it where more than one model travels."""
+        return self.reply(self.fit(unpack(content)))
+
+    def personalise(self, content: RecordDict) -> Weights:
+        """Return the model that this client predicts with, given what `Method.serve` sent."""
+        return unpack(content)
+
+    def reply(self, weights: Weights, **metrics: float | list[float]) -> RecordDict:
+        counts = {EXAMPLES: self.learner.examples, "train_loss": self.learner.training_loss}
+        return RecordDict({"arrays": to_record(weights), "metrics": MetricRecord(counts | metrics)})
+
+
+class Method(Strategy):
+    """A method's server half. Subclasses write `configure_train` and `aggregate_train`."""
+
+    Params: ClassVar[type[Params]] = Params
+    Client: ClassVar[type[Client]] = Client
+    # What `statistic=auto` and `server-optimizer=auto` mean. None: there is no server step.
+    statistic: ClassVar[str] = "none"
+    server_optimizer: ClassVar[OptimizerName | None] = None
+    # A reference is told what no real server knows, so it runs in simulation only.
+    reference: ClassVar[bool] = False
+
+    def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
+        self.federation = federation or Federation()
+        self.params: Any = self.Params(**arguments)
+        self.expected: Weights = {}  # a reply's `arrays` must look like these
+
+    @classmethod
+    def default_statistic(cls, params: Any) -> str:
+        return cls.statistic
+
+    def serve(self, node: int, arrays: ArrayRecord) -> RecordDict:
+        """Return what a client needs to form its model. The node may never have trained."""
+        return RecordDict({"arrays": arrays})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return [
+            self.message(node, self.serve(node, arrays), server_round, config, MessageType.EVALUATE)
+            for node in sorted(grid.get_node_ids())
+        ]
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        contents = [reply.content for reply in replies if not reply.has_error()]
+        if not contents:
+            return None
+        shares = [number(content, EXAMPLES) for content in contents]
+        first = next(iter(contents[0].metric_records.values()))
+        names = [n for n, value in first.items() if n != EXAMPLES and not isinstance(value, list)]
+        return MetricRecord(
+            {n: float(np.average([number(c, n) for c in contents], weights=shares)) for n in names}
+        )
+
+    def summary(self) -> None:
+        log(INFO, "\t└──> %s: %s", type(self).__name__, self.params)
+
+    def state(self) -> Weights:
+        """Return what a checkpoint must hold besides the model and the store."""
+        return {}
+
+    def restore(self, state: Weights) -> None:
+        """Take back what `state` returned."""
+
+    def resume_obstacle(self) -> str | None:
+        return None
+
+    def latest_peers(self) -> dict[int, list[int]]:
+        """Return whose models each client last received, if clients exchange any."""
+        return {}
+
+    def fault(self, reply: Message) -> str | None:
+        """Say why a reply to a train message must be left out, if it must."""
+        if reply.has_error():
+            return reply.error.reason
+        examples = number(reply.content, EXAMPLES, math.nan)
+        if not 0 < examples < math.inf:
+            return f"its count of examples is {examples}"
+        records = {name: from_record(r) for name, r in reply.content.array_records.items()}
+        for name, array in (item for record in records.values() for item in record.items()):
+            if not np.isfinite(array).all():
+                return f"{name} holds NaN or infinity"
+        return mismatch(records.get("arrays", {}), self.expected)
+
+    def accepted(self, replies: Iterable[Message]) -> Iterator[tuple[int, RecordDict]]:
+        """Yield the node and content of each sound reply, in the order of the nodes."""
+        if isinstance(replies, list):  # Flower's grids; ours streams replies in order
+            replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+        for reply in replies:
+            if self.fault(reply) is None:
+                yield reply.metadata.src_node_id, reply.content
+
+    @staticmethod
+    def message(
+        node: int,
+        content: RecordDict,
+        server_round: int,
+        config: ConfigRecord | None = None,
+        kind: str = MessageType.TRAIN,
+    ) -> Message:
+        own = content.config_records.get("config", {})
+        content["config"] = ConfigRecord({**(config or {}), **own, "server-round": server_round})
+        return Message(content, node, kind, group_id=str(server_round))

@@ -1,0 +1,82 @@
+"""What a method is handed: a learner over one client's data, and a store for its state."""
+
+from collections.abc import Collection
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from strategies.core.weights import Weights
+
+
+class Learner(Protocol):
+    """Trains and scores weights on one client's training data. It never sees test data."""
+
+    @property
+    def examples(self) -> int: ...
+
+    @property
+    def labels(self) -> NDArray[Any]: ...
+
+    @property
+    def head(self) -> tuple[str, ...]:
+        """The names of the last layer's arrays."""
+
+    @property
+    def buffers(self) -> frozenset[str]:
+        """The names of arrays that no gradient moves, such as running means."""
+
+    @property
+    def training_loss(self) -> float:
+        """The mean loss over the batches of the latest `train`."""
+
+    def start(self) -> Weights:
+        """Return the run's common start, which follows from the seed."""
+
+    def train(
+        self,
+        weights: Weights,
+        *,
+        epochs: int | None = None,
+        pull: float = 0.0,
+        anchor: Weights | None = None,
+        frozen: Collection[str] = (),
+        as_round: int | None = None,
+    ) -> Weights:
+        """Run local SGD, adding `pull * (w - anchor)` to each gradient.
+
+        The anchor defaults to `weights`. Batches follow the round, or `as_round`.
+        """
+
+    def loss(self, weights: Weights) -> float: ...
+
+    def logits(self, weights: Weights) -> NDArray[Any]: ...
+
+    def gradient(self, weights: Weights) -> Weights:
+        """Return the gradient on one batch, which follows the round."""
+
+    def split(self) -> tuple["Learner", "Learner"]:
+        """Return learners over a fitting and a validation part, the same in every round."""
+
+    def raw_samples(self) -> Weights:
+        """Return the training data itself. A deployed site refuses."""
+
+
+class Store(Protocol):
+    """Named arrays that last. What is put in one round can be got from the next one on."""
+
+    def get(self, name: str) -> Weights | None: ...
+
+    def put(self, name: str, weights: Weights) -> None: ...
+
+
+class MemoryStore:
+    """A store for methods that run outside fedcond's round loop."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, Weights] = {}
+
+    def get(self, name: str) -> Weights | None:
+        return self._held.get(name)
+
+    def put(self, name: str, weights: Weights) -> None:
+        self._held[name] = weights

@@ -1,0 +1,55 @@
+"""Ditto: FedAvg, and a lasting personal model that is pulled towards it (Li et al. 2021)."""
+
+from typing import Annotated, Any
+
+from flwr.app import RecordDict
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+
+from strategies.core.method import Client, Params
+from strategies.core.weights import Weights, unpack
+from strategies.methods.fedavg import FedAvg
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class DittoParams(Params):
+    # Given several, each client trains a model for each and chooses on validation data.
+    lam: Annotated[tuple[NonNegativeFloat, ...], BeforeValidator(_as_list), Field(min_length=1)] = (
+        0.1,
+    )
+    newcomer_epochs: PositiveInt = 5
+
+
+class DittoClient(Client):
+    personal = True
+    params: DittoParams
+
+    def fit(self, weights: Weights) -> Weights:
+        learner = self.learner.split()[0] if len(self.params.lam) > 1 else self.learner
+        for place, lam in enumerate(self.params.lam):
+            own = self.store.get(f"personal-{place}") or learner.start()
+            self.store.put(f"personal-{place}", learner.train(own, pull=lam, anchor=weights))
+        # The shared model must not see validation data either, or it would sway the choice.
+        self.learner = learner
+        return learner.train(weights)
+
+    def personalise(self, content: RecordDict) -> Weights:
+        shared, choices = unpack(content), self.params.lam
+        fitting, validation = self.learner.split() if len(choices) > 1 else (self.learner, None)
+        models = [
+            self.store.get(f"personal-{place}")
+            or fitting.train(shared, epochs=self.params.newcomer_epochs, pull=lam)
+            for place, lam in enumerate(choices)
+        ]
+        if validation is None:
+            return models[0]
+        best = min(range(len(models)), key=lambda place: validation.loss(models[place]))
+        self.facts["lam"] = choices[best]
+        return models[best]
+
+
+class Ditto(FedAvg):
+    Params = DittoParams
+    Client = DittoClient

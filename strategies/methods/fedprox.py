@@ -1,0 +1,34 @@
+"""FedProx: local training is pulled towards the server's model (Li et al. 2020)."""
+
+import math
+
+import numpy as np
+from pydantic import NonNegativeFloat
+
+from strategies.core.method import Client, Params
+from strategies.core.weights import Weights, without
+from strategies.methods.fedavg import FedAvg
+
+
+class FedProxParams(Params):
+    mu: NonNegativeFloat = 0.01
+    clip: NonNegativeFloat = 0.0  # the largest L2 norm of an update; 0 for no limit
+
+
+class FedProxClient(Client):
+    params: FedProxParams
+
+    def fit(self, weights: Weights) -> Weights:
+        trained = self.learner.train(weights, pull=self.params.mu)
+        if not self.params.clip:
+            return trained
+        update = {n: a - weights[n] for n, a in without(self.learner.buffers, trained).items()}
+        norm = math.sqrt(sum(np.square(a, dtype=np.float64).sum() for a in update.values()))
+        if norm <= self.params.clip:
+            return trained
+        return trained | {n: weights[n] + a * (self.params.clip / norm) for n, a in update.items()}
+
+
+class FedProx(FedAvg):
+    Params = FedProxParams
+    Client = FedProxClient
