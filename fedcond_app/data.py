@@ -1,5 +1,6 @@
 """From settings to a data set, and to the population of a simulation."""
 
+from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from fedcond_app.errors import InputError
 from partitions.dataset import Dataset
 from partitions.population import Population
 from partitions.scenarios.dealing import Request
+from partitions.scenarios.partitioners import by_partitioner
 from partitions.sources.joining import join_domains, map_labels
 from partitions.sources.named import NAMES, read_named
 from partitions.sources.options import ReadOptions
@@ -58,8 +60,7 @@ def simulate(settings: Settings) -> tuple[Settings, Population]:
         shift = "label" if dataset.owners is None else "natural"
     if shift == "domain" and (other := settings.second_dataset or _PARTNERS.get(settings.dataset)):
         dataset = join_domains(dataset, load_dataset(other, settings))
-    scenario = plugins.bound("shift", shift, settings.shift_args, positional=2)
-    population = scenario(dataset, request_for(settings, shift))
+    population = _scenario(shift, settings)(dataset, request_for(settings, shift))
     _require_sound(population, shift)
     seen = sum(share.seen for share in population.shares)
     # Where a scenario has no clusters, the number given still tells IFCA how many to look for.
@@ -73,6 +74,13 @@ def simulate(settings: Settings) -> tuple[Settings, Population]:
     if (smallest := min(len(share.train) for share in population.shares)) < 2 * settings.tasks:
         raise InputError(f"a client's {smallest} samples cannot fill tasks={settings.tasks}")
     return decided, population
+
+
+def _scenario(shift: str, settings: Settings) -> Callable[[Dataset, Request], Population]:
+    found = plugins.load("shift", shift)
+    if hasattr(found, "load_partition"):
+        return partial(by_partitioner, found, read_table(settings.shift_args, "shift-args"))
+    return plugins.bound("shift", shift, settings.shift_args, positional=2)
 
 
 def request_for(settings: Settings, shift: str) -> Request:

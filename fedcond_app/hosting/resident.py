@@ -37,6 +37,21 @@ class TaskData:
     statistic: Array | None
 
 
+def describe(population: Population, index: int, fingerprint: str = "") -> Description:
+    share, train = population.shares[index], population.train(index)
+    return Description(
+        name=share.name,
+        cluster=share.cluster,
+        seen=share.seen,
+        train_examples=len(train),
+        test_examples=len(share.test),
+        fingerprint=fingerprint,
+        classes=train.classes,
+        image_shape=train.x.shape[1:] if train.x.ndim == 4 else None,
+        summaries=summarise(train),
+    )
+
+
 class Resident:
     def __init__(
         self, population: Population, index: int, settings: Settings, folder: RunFolder
@@ -48,18 +63,7 @@ class Resident:
         self._checked = False
 
     def describe(self) -> Description:
-        train = self._population.train(self.index)
-        return Description(
-            name=self.share.name,
-            cluster=self.share.cluster,
-            seen=self.share.seen,
-            train_examples=len(train),
-            test_examples=len(self.share.test),
-            fingerprint=self.fingerprint,
-            classes=train.classes,
-            image_shape=train.x.shape[1:] if train.x.ndim == 4 else None,
-            summaries=summarise(train),
-        )
+        return describe(self._population, self.index, self.fingerprint)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -109,8 +109,8 @@ class Fleet(Grid):
         if failures and asked - len(failures) < max(needed, 1):
             first = failures[0]
             raise RunError(
-                f"round {first.round}: {asked - len(failures)} of {asked} clients answered soundly, "
-                f"below the quorum of {needed}; client {first.client}: {first.reason}"
+                f"round {first.round}: {asked - len(failures)} of {asked} clients answered soundly"
+                f", below the quorum of {needed}; client {first.client}: {first.reason}"
             )
 
     def get_node_ids(self) -> list[int]:

@@ -53,7 +53,7 @@ def join(parts: Mapping[str, Dataset]) -> Dataset:
 
 
 def join_domains(first: Dataset, second: Dataset) -> Dataset:
-    """Join two data sets so that their first classes share a label, then their second, and so on."""
+    """Join two data sets so that classes in the same position share a label."""
     if len(first.classes) != len(second.classes):
         counts = f"{len(first.classes)} and {len(second.classes)}"
         raise InputError(f"shift=domain needs as many classes in both data sets, not {counts}")

@@ -28,7 +28,7 @@ _GLOBAL_RANDOM = threading.Lock()
 
 
 class ForeignClient(Client):
-    """Trains the one model in the message, with the proximal term that Flower's FedProx asks for."""
+    """Trains the one model in the message, with the proximal term if Flower's FedProx asks."""
 
     def train(self, content: RecordDict) -> RecordDict:
         (record,) = content.array_records.values()

@@ -1,0 +1,1 @@
+"""The `fedcond` command: launchers, sweeps, statistics over seeds, and reports."""

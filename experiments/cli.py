@@ -1,0 +1,189 @@
+"""The `fedcond` command. Its imports are late, so that help and errors come at once."""
+
+import os
+import signal
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fedcond_app.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Federated learning when clients' data differ.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+deploy = typer.Typer(help="Run on real sites.", no_args_is_help=True, rich_markup_mode=None)
+
+
+class Engine(StrEnum):
+    INPROCESS = "inprocess"
+    FLWR = "flwr"
+
+
+Pairs = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="See `fedcond settings`.")
+]
+Config = Annotated[Path | None, Option(help="A TOML file of settings; KEY=VALUE overrides it.")]
+Out = Annotated[Path | None, Option(help="By default a new folder under runs/.")]
+EngineOption = Annotated[Engine, Option(help="What carries the messages.")]
+Workers = Annotated[int | None, Option(min=1, help="Clients at work at once; by default all CPUs.")]
+Resume = Annotated[bool, Option("--resume", help="Go on with what --out holds.")]
+NodeCount = Annotated[int | None, Option(min=1, help="Simulated nodes of the flwr engine.")]
+
+
+@app.command()
+def run(
+    pairs: Pairs = None,
+    *,
+    config: Config = None,
+    out: Out = None,
+    engine: EngineOption = Engine.INPROCESS,
+    workers: Workers = None,
+    resume: Resume = False,
+    nodes: NodeCount = None,
+    cpus_per_node: Annotated[int | None, Option(min=1, help="For the flwr engine.")] = None,
+    gpus_per_node: Annotated[float, Option(min=0, help="Fractions share a GPU.")] = 0,
+) -> None:
+    """Train one method."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.run import run_command
+
+    if engine is Engine.INPROCESS and (nodes or cpus_per_node or gpus_per_node):
+        raise InputError("--nodes, --cpus-per-node and --gpus-per-node need --engine flwr")
+    values = gather(pairs, config, out=out, resume=resume)
+    run_command(values, engine, nodes or workers, cpus_per_node or 1, gpus_per_node)
+
+
+@app.command()
+def compare(
+    pairs: Pairs = None,
+    *,
+    methods: Annotated[str, Option(help="Separated by commas; by default six.")] = "",
+    seeds: Annotated[int, Option(min=1, help="How many, counting from `seed`.")] = 1,
+    config: Config = None,
+    out: Out = None,
+    engine: EngineOption = Engine.INPROCESS,
+    workers: Workers = None,
+    resume: Resume = False,
+) -> None:
+    """Train several methods on the same data, starts, budget and server optimiser."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.compare import compare_command
+
+    values = gather(pairs, config, out=out, resume=resume)
+    raise typer.Exit(compare_command(values, methods, seeds, engine, workers))
+
+
+@app.command()
+def sweep(
+    file_or_name: Annotated[str, Argument(help="A TOML file, or a shipped sweep's name.")],
+    pairs: Pairs = None,
+    *,
+    out: Out = None,
+    engine: EngineOption = Engine.INPROCESS,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the trials and their time.")] = False,
+    workers: Annotated[int | None, Option(min=1, help="Trials at once on this machine.")] = None,
+    address: Annotated[str | None, Option(help="Of a running Ray cluster.")] = None,
+    cpus_per_trial: Annotated[int | None, Option(min=1)] = None,
+    gpus_per_trial: Annotated[float | None, Option(min=0)] = None,
+) -> None:
+    """Run a grid of trials on Ray. Run it again to go on, or to add what is new."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.sweep import Placement, sweep_command
+
+    placement = Placement(engine, workers, address, cpus_per_trial, gpus_per_trial)
+    raise typer.Exit(sweep_command(file_or_name, gather(pairs, None, out=out), placement, dry_run))
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, Argument(help="A run, a comparison, a sweep or an ensemble.")],
+    *,
+    out: Annotated[Path | None, Option(help="By default FOLDER/report.")] = None,
+    against: Annotated[str | None, Option(help="The method to pair the others with.")] = None,
+) -> None:
+    """Write one HTML page, with its figures and tables as files."""
+    from experiments.report.build import write_report
+
+    typer.echo(write_report(folder, out, against))
+
+
+@app.command()
+def inspect(pairs: Pairs = None, *, config: Config = None, out: Out = None) -> None:
+    """Show how the clients' data differ, and whether the statistic can see it."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.inspect import inspect_command
+
+    inspect_command(gather(pairs, config, out=out))
+
+
+Client = Annotated[str | None, Option(help="A client of the run, by name.")]
+Reference = Annotated[Path | None, Option(help="A new site's labelled data.")]
+Reading = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="How to read the files.")
+]
+
+
+@app.command()
+def predict(
+    run_dir: Annotated[Path, Argument(help="A run folder, or a site's state folder.")],
+    source: Annotated[Path, Argument(metavar="INPUT", help="Images, a table or an .npz file.")],
+    pairs: Reading = None,
+    *,
+    out: Annotated[Path, Option(help="The CSV file to write.")],
+    client: Client = None,
+    reference: Reference = None,
+) -> None:
+    """Label new samples with one client's model."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.predict import predict_command
+
+    predict_command(run_dir, source, out, client, reference, gather(pairs, None))
+
+
+@app.command()
+def export(
+    run_dir: Annotated[Path, Argument(help="A run folder, or a site's state folder.")],
+    *,
+    out: Annotated[Path, Option(help="The .pt2 file to write.")],
+    client: Client = None,
+    reference: Reference = None,
+) -> None:
+    """Save one client's model as a file that needs only PyTorch."""
+    from experiments.commands.predict import export_command
+
+    export_command(run_dir, out, client, reference)
+
+
+@app.command()
+def settings() -> None:
+    """List every setting, with its default."""
+    from fedcond_app.config.settings import Settings
+
+    for key, default, meaning in Settings.reference():
+        typer.echo(f"{key + '=' + default:32}{meaning.replace('`', '')}")
+
+
+app.add_typer(deploy, name="deploy")
+
+
+def main() -> None:
+    from experiments.launch.offline import QUIET
+    from fedcond_app.config.plugins import PLUGIN_PATH
+
+    os.environ.update(QUIET)
+    os.environ.setdefault(PLUGIN_PATH, str(Path.cwd()))
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        app()
+    except (InputError, RunError) as error:
+        print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

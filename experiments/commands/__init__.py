@@ -1,0 +1,1 @@
+"""What each `fedcond` command does. `experiments.cli` imports one only when it runs."""

@@ -1,0 +1,39 @@
+"""`fedcond compare`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from experiments.commands import terminal
+from experiments.commands.run import describe
+from experiments.studies.comparison import Comparison
+from experiments.studies.plan import Trial
+from fedcond_app.config.base import read_list
+from fedcond_app.table import result_table
+
+
+def compare_command(
+    values: Mapping[str, Any], methods: str, seeds: int, engine: str, workers: int | None
+) -> int:
+    comparison = Comparison(values, read_list(methods, "--methods"), seeds)
+    rounds, folder = comparison.settings.rounds, comparison.folder.path
+    with terminal.progress_bar(rounds * len(comparison.trials), "") as bar:
+
+        def on_trial(place: int, trial: Trial) -> None:
+            bar.offset = place * rounds
+            bar.label(f"{trial.method}, seed {trial.seed}")
+
+        results = comparison.run(engine, workers, bar, on_trial)
+    from experiments.report.curves import save_curves
+
+    terminal.out.print(result_table(results, describe(comparison.settings.as_config())))
+    ignoring = [m for m, runs in results.items() if runs[0].get("server_optimizer", "") is None]
+    aside = f" (ignored by {', '.join(ignoring)})" if ignoring else ""
+    terminal.say(f"Server optimiser for all: {comparison.optimizer}{aside}.")
+    terminal.say(
+        f"Means ± standard deviations over {seeds} seeds."
+        if seeds > 1
+        else "One seed is no evidence of a difference: use --seeds."
+    )
+    save_curves(results, folder / "curves.png")
+    terminal.say(f"The comparison is in {folder}")
+    return int(any(run["status"] != "completed" for runs in results.values() for run in runs))

@@ -1,0 +1,85 @@
+"""`fedcond inspect`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from experiments.commands import terminal
+from fedcond_app.config.check import check_settings
+from fedcond_app.errors import InputError
+from fedcond_app.storage.files import write_csv, write_json
+from fedcond_app.storage.run_folder import out_path, require_free
+
+if TYPE_CHECKING:
+    from experiments.heterogeneity import Inspection
+
+_CAPTIONS = {
+    "samples": "Training images of the first clients, under their own labels.",
+    "labels": "Each client's label shares, and its size.",
+    "distances": "0: the same shares. 1: no class in common. Permuted labels can look the same.",
+    "statistics": "Each client's statistic. The model can tell clusters that lie apart.",
+}
+
+
+def inspect_command(values: Mapping[str, Any]) -> None:
+    settings = check_settings(values)
+    if settings.deployed:
+        raise InputError("inspect reads all clients' data, so it cannot run on dataset=sites")
+    folder = out_path(settings.out)
+    if not (folder / "inspection.json").exists():
+        require_free(folder)
+    from experiments.heterogeneity import inspect
+
+    inspection = inspect(settings)
+    summary = inspection.summary()
+    write_json(folder / "inspection.json", summary)
+    lines = _findings(inspection, summary)
+    page = _write_page(inspection, folder, lines + [f"Warning: {w}." for w in summary["warnings"]])
+    for line in lines:
+        terminal.say(line)
+    for warning in summary["warnings"]:
+        terminal.warn(warning)
+    terminal.say(f"The figures are in {page}")
+
+
+def _findings(inspection: "Inspection", summary: Mapping[str, Any]) -> list[str]:
+    settings, population = inspection.settings, inspection.population
+    sizes = [len(share.train) for share in population.shares]
+    lines = [
+        f"shift={settings.shift}: {settings.clients} training and {settings.unseen_clients} unseen "
+        f"clients of {min(sizes)} to {max(sizes)} samples, in {population.clusters} cluster(s).",
+        f"Mean Jensen-Shannon distance between label shares: {summary['mean_label_distance']:.2f}.",
+    ]
+    for name, value in population.facts.items():
+        lines.append(f"{name}: {round(value, 3) if isinstance(value, float) else value}")
+    for name, scores in summary["separation"].items():
+        if scores:
+            lines.append(
+                f"{name}: silhouette {scores['silhouette']:.2f}; the nearest client is in the "
+                f"own cluster for {scores['nearest_in_own_cluster']:.0%}."
+            )
+    return lines
+
+
+def _write_page(inspection: "Inspection", folder: Path, lines: list[str]) -> Path:
+    from experiments.report.inspection import inspection_figures
+    from experiments.report.page import Page
+
+    population = inspection.population
+    names = [share.name for share in population.shares]
+    header = ["client", "cluster", "seen", "train_examples", "test_examples"]
+    rows = (
+        (s.name, s.cluster, s.seen, len(s.train), len(s.test), *shares.round(6))
+        for s, shares in zip(population.shares, inspection.label_shares, strict=True)
+    )
+    write_csv(folder / "clients.csv", header + [f"share({c})" for c in population.classes], rows)
+    distances = (
+        (name, *row.round(6)) for name, row in zip(names, inspection.distances, strict=True)
+    )
+    write_csv(folder / "distances.csv", ["client", *names], distances)
+    page = Page(folder, f"How the clients of {Path(inspection.settings.dataset).name} differ")
+    page.text(*lines)
+    for name, figure in inspection_figures(inspection).items():
+        page.heading(name.capitalize())
+        page.figure(name, figure, _CAPTIONS[name])
+    return page.write()

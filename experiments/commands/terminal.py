@@ -1,0 +1,60 @@
+"""Progress bars and messages. Users' text is never read as markup."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+from fedcond_app.server.observers import Observer
+from fedcond_app.storage.checkpoints import Progress
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(text: str) -> None:
+    out.print(text, soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    err.print(f"warning: {text}", style="yellow", soft_wrap=True)
+
+
+class Bar(Observer):
+    def __init__(self, shown: bars.Progress, total: int, label: str) -> None:
+        self._shown = shown
+        self._task = shown.add_task(label, total=total)
+        self.offset = 0
+
+    def label(self, text: str) -> None:
+        self._shown.update(self._task, description=text)
+
+    def reach(self, step: int) -> None:
+        self._shown.update(self._task, completed=self.offset + step)
+
+    def advanced(self, progress: Progress) -> None:
+        self.reach(progress.round)
+
+    def warn(self, text: str) -> None:
+        warn(text)
+
+
+@contextmanager
+def progress_bar(total: int, label: str, unit: str = "rounds") -> Iterator[Bar]:
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TextColumn(unit),
+        bars.TimeRemainingColumn(),
+    )
+    shown = bars.Progress(
+        *columns,
+        console=err,
+        transient=True,
+        disable=not err.is_terminal,
+        speed_estimate_period=1800,
+    )
+    with shown:
+        yield Bar(shown, total, label)

@@ -1,0 +1,76 @@
+"""What any strategy should be able to do, as one call for its author's tests."""
+
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from flwr.app import Context, Message, MessageType
+from flwr.clientapp.typing import ClientAppCallable, Mod
+
+from experiments.api import merged
+from fedcond_app.config.check import check_settings
+from fedcond_app.errors import RunError
+from fedcond_app.inprocess import run_in_process
+
+_SMALL = {"model": "mlp", "clients": 6, "samples-per-client": 40, "rounds": 3, "eval-every": 3}
+_FAILING_CLIENT = 1
+
+
+def check_strategy(method: str | type, **settings: Any) -> None:
+    """Raise `AssertionError` unless a method repeats, samples, and survives a failing client."""
+
+    def run(check: str, workers: int = 1, mods: Sequence[Mod] = (), **more: Any) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory(prefix="fedcond-check-") as out:
+            values = merged(_SMALL, {**settings, **more, "method": method, "out": out})
+            try:
+                return run_in_process(check_settings(values), workers, mods=mods)
+            except (RunError, ArithmeticError, LookupError, AttributeError, TypeError) as error:
+                raise AssertionError(f"{check}: the run failed: {error}") from error
+
+    first, second = run("determinism"), run("determinism", workers=2)
+    _require(not first["failures"], f"determinism: clients failed: {first['failures']}")
+    _require(
+        all(first[key] == second[key] for key in ("model_sha256", "clients")),
+        "determinism: one seed gave different models on 1 and on 2 workers",
+    )
+
+    asked: dict[str, set[int]] = {}
+
+    def noting(message: Message, context: Context, call: ClientAppCallable) -> Message:
+        if message.metadata.message_type == MessageType.TRAIN:
+            asked.setdefault(_round_of(message), set()).add(context.node_id)
+        return call(message, context)
+
+    partial = run("partial participation", mods=[noting], fraction_train=0.5)
+    counts = [len(nodes) for server_round, nodes in asked.items() if server_round != "0"]
+    _require(
+        max(counts, default=0) < partial["config"]["clients"],
+        "partial participation: every client trained at fraction-train=0.5",
+    )
+    _require(_all_scored(partial), "partial participation: a client ended without a model")
+
+    def failing(message: Message, context: Context, call: ClientAppCallable) -> Message:
+        if (
+            message.metadata.message_type == MessageType.TRAIN
+            and context.node_id == _FAILING_CLIENT
+        ):
+            raise RuntimeError("this client fails on purpose")
+        return call(message, context)
+
+    survived = run("a failing client", mods=[failing])
+    _require(bool(survived["failures"]), "a failing client: it was never asked to train")
+    _require(_all_scored(survived), "a failing client: a client ended without a model")
+
+
+def _round_of(message: Message) -> str:
+    configs = message.content.config_records.values()
+    return str(next((c["server-round"] for c in configs if "server-round" in c), ""))
+
+
+def _all_scored(result: dict[str, Any]) -> bool:
+    return all(client["accuracy"] is not None for client in result["clients"])
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise AssertionError(message)

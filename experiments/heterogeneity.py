@@ -1,0 +1,96 @@
+"""How a population's clients differ, and how much of that a statistic can see."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.spatial.distance import cdist, jensenshannon
+from sklearn.metrics import silhouette_score
+
+from fedcond_app.config.settings import Settings
+from fedcond_app.data import simulate
+from fedcond_app.hosting.resident import describe
+from fedcond_app.learning.machine import one_thread_each
+from fedcond_app.learning.recipe import Recipe
+from fedcond_app.learning.schema import agree
+from partitions.dataset import Array
+from partitions.population import Population
+
+# Below this silhouette, clusters of statistics overlap too much for unseen clients to find theirs.
+_LEAST_SILHOUETTE = 0.2
+
+
+@dataclass(frozen=True)
+class Inspection:
+    settings: Settings
+    population: Population
+    label_shares: Array  # clients by classes
+    distances: Array  # Jensen-Shannon, clients by clients
+    vectors: dict[str, Array]  # by statistic, clients by entries
+    chosen: str
+
+    @property
+    def clusters(self) -> Array:
+        return np.array([share.cluster for share in self.population.shares])
+
+    def separation(self, statistic: str) -> dict[str, float] | None:
+        """Score a statistic against the true clusters, where at least one has two clients."""
+        vectors, clusters = self.vectors[statistic], self.clusters
+        if not 1 < len(set(clusters)) < len(clusters):
+            return None
+        apart = cdist(vectors, vectors) + np.diag(np.full(len(vectors), np.inf))
+        has_mate = np.bincount(clusters)[clusters] > 1
+        return {
+            "silhouette": float(silhouette_score(vectors, clusters)),
+            "nearest_in_own_cluster": float(
+                (clusters[apart.argmin(1)] == clusters)[has_mate].mean()
+            ),
+        }
+
+    def warnings(self) -> list[str]:
+        scores = {name: s["silhouette"] for name in self.vectors if (s := self.separation(name))}
+        if scores.get(self.chosen, 1.0) >= _LEAST_SILHOUETTE:
+            return []
+        best = max(scores, key=scores.__getitem__)
+        advice = f"; try statistic={best}" if scores[best] >= _LEAST_SILHOUETTE else ""
+        return [
+            f"statistic={self.chosen} cannot see this shift (silhouette {scores[self.chosen]:.2f})"
+            f", so it will serve unseen clients badly{advice}"
+        ]
+
+    def summary(self) -> dict[str, Any]:
+        count = len(self.distances)
+        return {
+            "config": self.settings.as_config(),
+            "classes": self.population.classes,
+            "scenario": self.population.facts,
+            "mean_label_distance": float(self.distances.sum() / max(count * (count - 1), 1)),
+            "statistic": self.chosen,
+            "separation": {name: self.separation(name) for name in self.vectors},
+            "warnings": self.warnings(),
+        }
+
+
+def inspect(settings: Settings) -> Inspection:
+    settings, population = simulate(settings.anchored())
+    clients = range(len(population.shares))
+    schema = agree([describe(population, c) for c in clients], standardize=settings.standardize)
+    own = Recipe(settings, schema)
+    recipes = {
+        name: Recipe(settings.replacing(statistic=name, statistic_args=""), schema)
+        for name in ("eigenvalues", "sketch")
+    }
+    if own.statistic is not None:
+        recipes[own.choice.statistic] = own
+    counts, vectors = [], dict[str, list[Array]]({name: [] for name in recipes})
+    with one_thread_each():
+        for samples in map(population.train, clients):
+            x, y = schema.inputs(samples), schema.labels(samples)
+            counts.append(np.bincount(y, minlength=len(schema.classes)))
+            for name, recipe in recipes.items():
+                vectors[name].append(recipe.summarise(x, y))
+    shares = np.array(counts) / np.sum(counts, axis=1, keepdims=True)
+    with np.errstate(invalid="ignore"):  # rounding may put a zero distance just below zero
+        distances = np.nan_to_num([jensenshannon(row[None], shares, 2, axis=1) for row in shares])
+    stacked = {name: np.array(rows) for name, rows in vectors.items()}
+    return Inspection(settings, population, shares, distances, stacked, own.choice.statistic)

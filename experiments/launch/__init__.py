@@ -1,0 +1,1 @@
+"""Starting Flower and Ray, and ending all that they start."""

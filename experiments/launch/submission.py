@@ -1,0 +1,70 @@
+"""One `flwr run` against a SuperLink, followed to its true end."""
+
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from experiments.launch.processes import Processes, last_lines
+from fedcond_app.config.base import inline_toml
+from fedcond_app.errors import BAD_INPUT, DONE, FAILED, InputError, RunError
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_ROUND = re.compile(r"fedcond: round (\d+) of")
+# The bundle only points at the installed package, so this works outside a checkout too.
+_PROJECT = """[project]
+name = "fedcond-run"
+version = "1.0.0"
+description = "A run of the installed fedcond"
+license = "Apache-2.0"
+
+[tool.flwr.app]
+publisher = "fedcond"
+
+[tool.flwr.app.components]
+serverapp = "fedcond_server:app"
+clientapp = "fedcond_client:app"
+
+[tool.flwr.app.config]
+"""
+
+
+def write_app(folder: Path, config: Mapping[str, Any], package: str = "fedcond_app") -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = "".join(f"{key} = {inline_toml(value)}\n" for key, value in config.items())
+    (folder / "pyproject.toml").write_text(_PROJECT + lines, encoding="utf-8")
+    for side in ("server", "client"):
+        code = f"from {package} import {side}_app\n\napp = {side}_app.app\n"
+        (folder / f"fedcond_{side}.py").write_text(code)
+    return folder
+
+
+def submit(
+    processes: Processes,
+    app: Path,
+    connection: str,
+    log: Path,
+    options: Sequence[str] = (),
+    on_round: Callable[[int], None] = lambda _: None,
+    is_link_up: Callable[[], bool] = lambda: True,
+) -> None:
+    """Return once the run has completed, and raise its error if it has not."""
+    child = processes.start(["flwr", "run", app, connection, "--stream", *options], log)
+    try:
+        while True:
+            over = child.poll() is not None or not is_link_up()
+            text = _COLOURS.sub("", log.read_text(errors="replace"))
+            if rounds := _ROUND.findall(text):
+                on_round(int(rounds[-1]))
+            for mark, error in ((BAD_INPUT, InputError), (FAILED, RunError)):
+                if found := re.search(f"{re.escape(mark)}(.*)\n", text):
+                    raise error(found[1].strip())
+            if DONE in text:
+                return
+            if over:
+                raise RunError(f"Flower stopped before the run was complete: {last_lines(text)}")
+            processes.watch()
+            time.sleep(0.3)
+    finally:
+        processes.end(child)

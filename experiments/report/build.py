@@ -1,0 +1,86 @@
+"""`fedcond report`: the page of a run, a comparison or a sweep."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from experiments.report import figures
+from experiments.report.page import Page
+from experiments.report.tables import shown_differences, shown_summary
+from experiments.studies.measures import Study
+from fedcond_app.errors import InputError
+from partitions.errors import suggestion
+
+_FIGURES = {
+    "oracle-gaps": (figures.oracle_gaps, "Mean accuracy less the Oracle's on the same seed."),
+    "curves": (figures.learning_curves, "Means over seeds, in bands from the worst to the best."),
+    "clusters": (figures.against_clusters, "Accuracy against K, with standard deviations."),
+    "sparsity": (figures.against_sparsity, "Accuracy against size, with standard deviations."),
+    "spread": (figures.client_spread, "All training clients of all seeds: quartiles and range."),
+    "bytes": (figures.against_bytes, "Accuracy against the bytes that training moved."),
+}
+_PREFERRED_BASES = ("conditional-sketch", "conditional", "fedavg")
+
+
+def write_report(folder: Path, out: Path | None = None, against: str | None = None) -> Path:
+    study = Study.read(folder)
+    if not study.completed:
+        raise InputError(f"no trial in {folder} has completed")
+    methods = list(dict.fromkeys(study.trials["method"]))
+    against = against or next((m for m in _PREFERRED_BASES if m in methods), methods[0])
+    if against not in methods:
+        raise InputError(f"--against: no method {against!r}; {suggestion(against, methods)}")
+    page = Page(out or folder / "report", f"fedcond: {folder.absolute().name}")
+    page.text(study.description, *_caveats(study))
+    page.heading("Results")
+    page.text(
+        "Accuracy in %, after the last round, as the mean over seeds ± their standard deviation. "
+        "Self is a client's model on its own test data, Others on other clients'. "
+        "A_AUC is the mean over five evenly spaced evaluations."
+    )
+    page.files("trials", study.trials)
+    _add_tables(page, "summary", study.summary, shown_summary(study.summary))
+    if len(differences := study.differences(against)):
+        page.heading("Paired differences")
+        page.text(
+            f"Each method less {against}, seed by seed. A difference whose 95% interval holds zero "
+            "is a tie, and one seed is no evidence. Intervals are not corrected for their number."
+        )
+        _add_tables(page, "differences", differences, shown_differences(differences))
+    page.heading("Figures")
+    for name, (draw, caption) in _FIGURES.items():
+        if figure := draw(study):
+            page.figure(name, figure, caption)
+    if unfinished := [entry for entry in study.entries if entry[1]["status"] != "completed"]:
+        page.heading("Trials without a result")
+        rows = [(t.case, t.method, t.seed, r["status"], r.get("error", "")) for t, r in unfinished]
+        page.table(pd.DataFrame(rows, columns=["case", "method", "seed", "status", "error"]))
+    return page.write()
+
+
+def _add_tables(page: Page, name: str, numbers: pd.DataFrame, shown: pd.DataFrame) -> None:
+    page.files(name, numbers, shown if shown["case"].any() else shown.drop(columns="case"))
+    for case, rows in shown.groupby("case", sort=False):
+        if case:
+            page.heading(str(case), level=3)
+        page.table(rows.drop(columns="case"))
+
+
+def _caveats(study: Study) -> list[str]:
+    by_optimizer: dict[str | None, dict[str, None]] = {}
+    for trial, result in study.completed:
+        by_optimizer.setdefault(result["server_optimizer"], {})[trial.method] = None
+    stepless = by_optimizer.pop(None, {})
+    uses = [f"{name} for {', '.join(methods)}" for name, methods in by_optimizer.items()]
+    caveats = [f"Server optimiser: {'; '.join(uses)}."] if uses else []
+    if len(by_optimizer) > 1:
+        caveats.append("The server optimisers differ, so differences are not the methods' alone.")
+    if stepless:
+        caveats.append(f"No server step: {', '.join(stepless)}.")
+    if study.trials["seed"].nunique() == 1:
+        caveats.append("There is one seed, which is no evidence of any difference.")
+    if missing := len(study.entries) - len(study.completed):
+        caveats.append(f"{missing} of {len(study.entries)} trials have no result; see the end.")
+    if any(result["config"]["method"] == "pooled" for _, result in study.completed):
+        caveats.append("Pooled training is not federated: its clients send their data.")
+    return caveats

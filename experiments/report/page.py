@@ -1,0 +1,123 @@
+"""One self-contained HTML page, whose figures and tables also lie beside it as files."""
+
+import base64
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from matplotlib.figure import Figure
+
+from experiments.report.style import save
+from fedcond_app.storage.files import write_bytes, write_csv
+
+_TEMPLATE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{{ title }}</title>
+<style>
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
+       max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2.4rem; border-bottom: 1px solid #ddd }
+p, figcaption { max-width: 52rem; overflow-wrap: anywhere }
+nav a { margin-right: 1rem; white-space: nowrap }
+figure { margin: 1.2rem 0 } img { max-width: 100% } figcaption { color: #555; font-size: 14px }
+.scroll { overflow-x: auto } table { border-collapse: collapse; font-size: 14px }
+th, td { padding: .2rem .6rem; text-align: right; font-variant-numeric: tabular-nums }
+td { white-space: nowrap } th { border-bottom: 1px solid #888; vertical-align: bottom }
+.words { text-align: left } td.long { white-space: normal; min-width: 18rem }
+tbody tr:nth-child(even) { background: #f4f5f7 }
+</style></head><body>
+<h1>{{ title }}</h1>
+<nav>{% for kind, part in parts %}{% if kind == "h2" %}
+<a href="#part-{{ loop.index }}">{{ part }}</a>{% endif %}{% endfor %}</nav>
+{% for kind, part in parts %}
+{% if kind == "h2" %}<h2 id="part-{{ loop.index }}">{{ part }}</h2>
+{% elif kind == "h3" %}<h3>{{ part }}</h3>
+{% elif kind == "text" %}<p>{{ part }}</p>
+{% elif kind == "figure" %}<figure><img alt="{{ part.caption }}"
+ src="data:image/png;base64,{{ part.data }}">
+<figcaption>{{ part.caption }}</figcaption></figure>
+{% else %}<div class="scroll"><table><thead><tr>
+{% for name in part.header %}<th class="{{ part.classes[loop.index0] }}">{{ name }}</th>{% endfor %}
+</tr></thead><tbody>{% for row in part.rows %}<tr>
+{% for cell in row %}<td class="{{ part.classes[loop.index0] }}">{{ cell }}</td>{% endfor %}
+</tr>{% endfor %}</tbody></table></div>
+{% endif %}{% endfor %}
+</body></html>
+"""
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "±": r"$\pm$",
+    "[": "{[}", "]": "{]}", "\n": " ",
+}
+_LONG_CELL = 50
+
+
+class Page:
+    def __init__(self, folder: Path, title: str) -> None:
+        self._folder, self._title = folder, title
+        self._parts: list[tuple[str, Any]] = []
+
+    def heading(self, text: str, level: int = 2) -> None:
+        self._parts.append((f"h{level}", text))
+
+    def text(self, *paragraphs: str) -> None:
+        self._parts += [("text", paragraph) for paragraph in paragraphs if paragraph]
+
+    def figure(self, name: str, figure: Figure, caption: str) -> None:
+        image = save(figure, self._folder / "figures" / f"{name}.png")
+        save(figure, self._folder / "figures" / f"{name}.pdf")
+        self._parts.append(
+            ("figure", {"data": base64.b64encode(image).decode(), "caption": caption})
+        )
+
+    def table(self, shown: pd.DataFrame) -> None:
+        header, rows = _cells(shown)
+        classes = []
+        for column in zip(*rows, strict=True):
+            words = any(re.match(r"[^\W\d]", cell) and cell != "undefined" for cell in column)
+            classes.append("words long" if max(map(len, column)) > _LONG_CELL else "words" * words)
+        self._parts.append(("table", {"header": header, "rows": rows, "classes": classes}))
+
+    def files(self, name: str, numbers: pd.DataFrame, shown: pd.DataFrame | None = None) -> None:
+        """Write a table's numbers as CSV, and its formatted form as Markdown and LaTeX."""
+        stem = self._folder / "tables" / name
+        plain = numbers.round(6).astype(object).where(numbers.notna(), None)
+        write_csv(stem.with_suffix(".csv"), list(numbers.columns), plain.itertuples(index=False))
+        if shown is not None:
+            write_bytes(stem.with_suffix(".md"), markdown(shown).encode())
+            write_bytes(stem.with_suffix(".tex"), latex(shown).encode())
+
+    def write(self) -> Path:
+        template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(_TEMPLATE)
+        path = self._folder / "index.html"
+        write_bytes(path, template.render(title=self._title, parts=self._parts).encode())
+        return path
+
+
+def markdown(shown: pd.DataFrame) -> str:
+    header, rows = _cells(shown)
+
+    def line(cells: Sequence[str]) -> str:
+        escaped = (re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(c.split())) for c in cells)
+        return f"| {' | '.join(escaped)} |\n"
+
+    return line(header) + line(["---"] * len(header)) + "".join(map(line, rows))
+
+
+def latex(shown: pd.DataFrame) -> str:
+    header, rows = _cells(shown)
+
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells) + " \\\\\n"
+
+    start = f"\\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}\n\\hline\n"
+    return f"{start}{line(header)}\\hline\n{''.join(map(line, rows))}\\hline\n\\end{{tabular}}\n"
+
+
+def _cells(shown: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
+    return list(map(str, shown.columns)), [list(map(str, r)) for r in shown.itertuples(index=False)]

@@ -1,0 +1,69 @@
+"""A study's numbers, formatted for people."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from fedcond_app.table import byte_size
+
+
+def _percent(row: Any) -> str:
+    return f"{100 * row.mean_:.1f}"
+
+
+def _with_deviation(row: Any) -> str:
+    return _percent(row) + ("" if math.isnan(row.sd) else f" ± {100 * row.sd:.1f}")
+
+
+def _interval(row: Any, sign: str = "") -> str:
+    return (
+        "-" if math.isnan(row.low) else f"{100 * row.low:{sign}.1f} to {100 * row.high:{sign}.1f}"
+    )
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "seeds": ("accuracy", lambda row: str(row.seeds)),
+    "mean (Self, A_last)": ("accuracy", _with_deviation),
+    "95% interval": ("accuracy", _interval),
+    "unseen": ("unseen_accuracy", _with_deviation),
+    "gap to Oracle": ("oracle_gap", lambda row: f"{100 * row.mean_:+.1f}"),
+    "weighted": ("weighted_accuracy", _percent),
+    "worst": ("worst_accuracy", _percent),
+    "10th pct.": ("p10_accuracy", _percent),
+    "Others": ("others_accuracy", _percent),
+    "A_AUC": ("auc_accuracy", _percent),
+    "Rand index": ("adjusted_rand_index", lambda row: f"{row.mean_:.2f}"),
+    "steps if unseen": ("unseen_steps", lambda row: f"{row.mean_:.0f}"),
+    "bytes": ("bytes", lambda row: byte_size(row.mean_)),
+    "seconds": ("seconds", lambda row: f"{row.mean_:.1f}"),
+}
+_MEASURE_NAMES = {"accuracy": "mean", "unseen_accuracy": "unseen", "worst_accuracy": "worst"}
+
+
+def shown_summary(summary: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    renamed = summary.rename(columns={"mean": "mean_"})
+    for (case, method), group in renamed.groupby(["case", "method"], sort=False):
+        by_measure = {row.measure: row for row in group.itertuples()}
+        cells = {
+            title: show(by_measure[measure]) if measure in by_measure else "-"
+            for title, (measure, show) in _COLUMNS.items()
+        }
+        rows.append({"case": case, "method": method, **cells})
+    shown = pd.DataFrame(rows)
+    return shown.loc[:, (shown != "-").any()]
+
+
+def shown_differences(differences: pd.DataFrame) -> pd.DataFrame:
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for row in differences.rename(columns={"mean": "mean_"}).itertuples():
+        name = _MEASURE_NAMES[row.measure]
+        cells = rows.setdefault((row.case, row.method), {"case": row.case, "method": row.method})
+        cells[f"{name}: difference"] = f"{100 * row.mean_:+.1f}"
+        if row.measure == "accuracy":
+            cells["95% interval"] = _interval(row, "+")
+        cells[f"{name}: wins-losses"] = f"{row.wins}-{row.losses}"
+        cells[f"{name}: verdict"] = row.verdict
+    return pd.DataFrame(rows.values()).fillna("-")

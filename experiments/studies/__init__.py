@@ -1,0 +1,1 @@
+"""Many runs as one study: a comparison or a sweep."""

@@ -1,0 +1,66 @@
+"""A comparison: methods and seeds on one setting, each kept as a whole run folder."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from experiments.engines import run_on
+from experiments.studies.folder import StudyFolder
+from experiments.studies.plan import Sweep, Trial, plan
+from fedcond_app.config.base import read_table
+from fedcond_app.config.check import check_settings
+from fedcond_app.config.settings import Settings
+from fedcond_app.data import simulate
+from fedcond_app.errors import InputError, RunError
+from fedcond_app.server.observers import Observer
+from fedcond_app.storage.run_folder import out_path
+
+USUAL_METHODS = ("local", "fedavg", "finetune", "oracle", "conditional", "conditional-sketch")
+
+
+class Comparison:
+    def __init__(self, values: Mapping[str, Any], methods: Sequence[str], seeds: int) -> None:
+        given = Settings.parse(values)
+        if "method" in given.model_fields_set:
+            raise InputError("a comparison takes --methods, not method")
+        self.folder, self._resume = StudyFolder(out_path(given.out)), given.resume
+        self.optimizer = "adam" if given.server_optimizer == "auto" else given.server_optimizer
+        shared = given.replacing(
+            out="", resume=False, method_args="", server_optimizer=self.optimizer
+        )
+        check_settings(shared.changed())
+        names = list(dict.fromkeys(methods or USUAL_METHODS))
+        arguments = read_table(given.method_args, "method-args")
+        if not all(name in names and isinstance(own, dict) for name, own in arguments.items()):
+            raise InputError("a comparison's method-args go by method, like {ditto = {lam = 2}}")
+        entries: list[Any] = [
+            {"label": name, "method": name, "method-args": arguments.get(name, "")}
+            for name in names
+        ]
+        self.trials = plan(Sweep(methods=entries, seeds=seeds, settings=shared.changed()))
+        self.folder.admit("comparison", resume=self._resume)
+        self.settings, population = simulate(shared)
+        if not methods and population.clusters == 1:  # the Oracle would be FedAvg again
+            self.trials = [trial for trial in self.trials if trial.method != "oracle"]
+
+    def run(
+        self,
+        engine: str,
+        workers: int | None,
+        observer: Observer,
+        on_trial: Callable[[int, Trial], None] = lambda *_: None,
+    ) -> dict[str, list[dict[str, Any]]]:
+        """Return each method's results. A trial that fails is recorded and stops no other."""
+        folder = self.folder
+        description = f"Server optimiser: {self.optimizer}, for every method with a server step."
+        with folder.claimed("comparison", description, self.trials, resume=self._resume):
+            for place, trial in enumerate(self.trials):
+                on_trial(place, trial)
+                if folder.result(trial)["status"] == "completed":
+                    continue
+                where = {"out": str(folder.folder_of(trial)), "resume": True}
+                try:
+                    run_on(engine, Settings.parse(trial.settings | where), observer, workers)
+                except (InputError, RunError) as error:
+                    folder.record_failure(trial, str(error))
+                    observer.warn(f"{trial.method}, seed {trial.seed}, failed: {error}")
+        return folder.by_method(self.trials)

@@ -1,0 +1,65 @@
+"""A trial's time on one CPU: its passes over the data, at a speed timed here and now."""
+
+import math
+import time
+
+import numpy as np
+
+from fedcond_app.config.settings import Settings
+from fedcond_app.data import load_dataset
+from fedcond_app.learning.machine import one_thread_each
+from fedcond_app.learning.recipe import Recipe
+from fedcond_app.learning.schema import Feature, Schema
+
+# Training samples, shape and classes of the sets that a dry run should not have to download.
+_DOWNLOADS = {
+    "mnist": (60_000, (28, 28, 1), 10),
+    "fashion-mnist": (60_000, (28, 28, 1), 10),
+    "emnist": (697_932, (28, 28, 1), 62),
+    "cifar10": (50_000, (32, 32, 3), 10),
+    "cifar100": (50_000, (32, 32, 3), 100),
+}
+# Work in a round beside FedAvg's: a second model, or forward passes over others' models.
+_EFFORT = {"ditto": 2.0, "dac": 2.5, "ifca": 2.5, "finetune": 1.5, "fedbabu": 1.5, "local": 1.3}
+_TIMED_STEPS = 10
+_OVERHEAD = 1.3
+
+
+class Estimator:
+    def __init__(self) -> None:
+        self._forms: dict[str, tuple[int, tuple[int, ...], int]] = dict(_DOWNLOADS)
+        self._step_seconds: dict[object, float] = {}
+
+    def seconds(self, settings: Settings) -> float:
+        available, shape, classes = self._form(settings)
+        available *= 2 if settings.shift == "domain" else 1
+        each = settings.samples_per_client or available / settings.clients
+        steps = settings.clients * settings.fraction_train * math.ceil(each / settings.batch_size)
+        steps *= settings.rounds * settings.local_epochs * _EFFORT.get(settings.method, 1.0)
+        key = (settings.model, settings.model_args, settings.batch_size, shape, classes)
+        if key not in self._step_seconds:
+            self._step_seconds[key] = _time_a_step(settings, shape, classes)
+        return _OVERHEAD * steps * self._step_seconds[key]
+
+    def _form(self, settings: Settings) -> tuple[int, tuple[int, ...], int]:
+        if settings.dataset not in self._forms:
+            data = load_dataset(settings.dataset, settings)
+            count = int(len(data.y) * (1 - settings.test_fraction))
+            self._forms[settings.dataset] = (count, data.x.shape[1:], len(data.classes))
+        return self._forms[settings.dataset]
+
+
+def _time_a_step(settings: Settings, shape: tuple[int, ...], classes: int) -> float:
+    schema = Schema(
+        classes=tuple(map(str, range(classes))),
+        image_shape=shape if len(shape) == 3 else None,
+        features=tuple(Feature(name=str(place)) for place in range(shape[-1])),
+    )
+    recipe = Recipe(settings.replacing(statistic="none", local_epochs=1), schema, "cpu")
+    count = _TIMED_STEPS * settings.batch_size
+    with one_thread_each():
+        learner = recipe.learner(recipe.made_up_inputs(count), np.arange(count) % classes)
+        learner.train(recipe.start)
+        started = time.process_time()
+        learner.train(recipe.start)
+    return (time.process_time() - started) / _TIMED_STEPS

@@ -1,0 +1,122 @@
+"""A study's results as data frames, and what can be said over seeds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from experiments.studies.folder import StudyFolder
+from experiments.studies.plan import Trial
+from fedcond_app.errors import InputError
+from fedcond_app.storage.files import read_json
+
+KEYS = ["case", "method", "seed"]
+PAIRED = ("accuracy", "unseen_accuracy", "worst_accuracy")
+
+
+@dataclass(frozen=True)
+class Study:
+    """A run, a comparison or a sweep, as trials with their results."""
+
+    description: str
+    entries: list[tuple[Trial, dict[str, Any]]]
+
+    @classmethod
+    def read(cls, path: Path) -> "Study":
+        folder = StudyFolder(path)
+        if folder.index.exists():
+            entries = [(trial, folder.result(trial)) for trial in folder.trials()]
+            return cls(read_json(folder.index)["description"], entries)
+        if not (path / "result.json").exists():
+            raise InputError(f"{path} holds no run, comparison or sweep")
+        result = read_json(path / "result.json")
+        config = result["config"]
+        trial = Trial(id="", case="", method=config["method"], seed=config["seed"], settings=config)
+        return cls("", [(trial, result)])
+
+    @cached_property
+    def completed(self) -> list[tuple[Trial, dict[str, Any]]]:
+        return [entry for entry in self.entries if entry[1]["status"] == "completed"]
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        """One row for each completed trial, with its gaps to the Oracle of its case and seed."""
+        oracles = {
+            (trial.case, trial.seed): result["summary"]
+            for trial, result in self.completed
+            if result["config"]["method"] == "oracle"
+        }
+        rows = []
+        for trial, result in self.completed:
+            own, oracle = result["summary"], oracles.get((trial.case, trial.seed), {})
+            row = {**_keys(trial), **own, "bytes": own["bytes_up"] + own["bytes_down"]}
+            for name, gap in (("accuracy", "oracle_gap"), ("unseen_accuracy", "unseen_oracle_gap")):
+                known = own[name] is not None and oracle.get(name) is not None
+                row[gap] = own[name] - oracle[name] if known else None
+            rows.append(row)
+        frame = pd.DataFrame(rows, columns=None if rows else KEYS)
+        return frame.astype({name: float for name in frame.columns if name not in KEYS})
+
+    @cached_property
+    def clients(self) -> pd.DataFrame:
+        return pd.DataFrame(_keys(t) | c for t, result in self.completed for c in result["clients"])
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """One row for each case, method and measure: mean, standard deviation and 95% interval."""
+        rows = [
+            {"case": case, "method": method, "measure": measure, **over_seeds(values.dropna())}
+            for (case, method), group in self.trials.groupby(["case", "method"], sort=False)
+            for measure, values in group.drop(columns=KEYS).items()
+            if values.notna().any()
+        ]
+        return pd.DataFrame(rows)
+
+    def differences(self, against: str) -> pd.DataFrame:
+        """Pair every other method with one, seed by seed."""
+        trials = self.trials
+        rows = []
+        for (case, method), group in trials.groupby(["case", "method"], sort=False):
+            base = trials[(trials["case"] == case) & (trials["method"] == against)].set_index(
+                "seed"
+            )
+            for measure in PAIRED if method != against else ():
+                gaps = (group.set_index("seed")[measure] - base[measure]).dropna()
+                if len(gaps):
+                    names = {"case": case, "method": method, "against": against, "measure": measure}
+                    rows.append(names | paired(gaps.to_numpy()))
+        return pd.DataFrame(rows)
+
+
+def over_seeds(values: Sequence[float] | Any) -> dict[str, Any]:
+    """Student's interval. One seed has neither a deviation nor an interval."""
+    count, mean = len(values), float(np.mean(values))
+    if count < 2:
+        return {"seeds": count, "mean": mean, "sd": math.nan, "low": math.nan, "high": math.nan}
+    deviation = float(np.std(values, ddof=1))
+    reach = float(stats.t.ppf(0.975, count - 1)) * deviation / math.sqrt(count)
+    return {
+        "seeds": count,
+        "mean": mean,
+        "sd": deviation,
+        "low": mean - reach,
+        "high": mean + reach,
+    }
+
+
+def paired(gaps: Any) -> dict[str, Any]:
+    gaps = np.round(gaps, 12)  # so that rounding error is neither a win nor a loss
+    spread = over_seeds(gaps)
+    verdict = "ahead" if spread["low"] > 0 else "behind" if spread["high"] < 0 else "tie"
+    counts = {"wins": int((gaps > 0).sum()), "losses": int((gaps < 0).sum())}
+    return spread | counts | {"verdict": verdict if len(gaps) > 1 else "no evidence"}
+
+
+def _keys(trial: Trial) -> dict[str, Any]:
+    return {"case": trial.case, "method": trial.method, "seed": trial.seed}

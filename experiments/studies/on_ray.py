@@ -1,0 +1,90 @@
+"""Trials as Ray tasks. Each runs in its worker's scratch folder and returns its small files."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from experiments.launch.offline import environment, private_environment, scratch_root
+from experiments.studies.plan import Resources, Trial
+from fedcond_app.errors import InputError, one_line
+
+Outcome = dict[str, bytes] | str  # a trial's files, or why it failed
+
+_RETRIES_AFTER_A_LOST_WORKER = 3
+
+
+def run_on_ray(
+    trials: Sequence[Trial], resources: Resources, address: str | None, cpus: int | None
+) -> Iterator[tuple[Trial, Outcome]]:
+    """Yield trials as they end. `cpus` limits a Ray that is started here."""
+    with _connected(address, cpus) as ray:
+        _require_room(ray.nodes(), resources)
+        task = ray.remote(
+            num_cpus=resources.cpus,
+            num_gpus=resources.gpus,
+            max_retries=_RETRIES_AFTER_A_LOST_WORKER,
+        )(run_trial)
+        running = {task.remote(trial.settings, resources.cpus): trial for trial in trials}
+        while running:
+            (done,), _ = ray.wait(list(running))
+            try:
+                outcome = ray.get(done)
+            except ray.exceptions.RayError as error:
+                outcome = one_line(error)[:500]
+            yield running.pop(done), outcome
+
+
+def run_trial(values: dict[str, Any], workers: int) -> Outcome:
+    from fedcond_app.config.settings import Settings
+    from fedcond_app.inprocess import run_in_process
+
+    with tempfile.TemporaryDirectory(prefix="fedcond-trial-") as scratch:
+        try:
+            run_in_process(
+                Settings.parse({**values, "out": scratch, "checkpoint-every": 0}), workers
+            )
+        except Exception as error:
+            return one_line(error)
+        return small_files(Path(scratch))
+
+
+def small_files(run: Path) -> dict[str, bytes]:
+    files = [run / "result.json", run / "metrics.csv", *run.glob("tensorboard/*")]
+    return {file.relative_to(run).as_posix(): file.read_bytes() for file in files}
+
+
+@contextmanager
+def _connected(address: str | None, cpus: int | None) -> Iterator[Any]:
+    address = address or os.environ.get("RAY_ADDRESS")
+    with (
+        tempfile.TemporaryDirectory(dir=scratch_root(), ignore_cleanup_errors=True) as scratch,
+        environment(private_environment(Path(scratch), own_ray=not address)),
+    ):
+        import ray  # reads its switches on import
+
+        own = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
+        options: dict[str, Any] = {"address": address} if address else own
+        try:
+            ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError) as error:
+            raise InputError(f"cannot reach Ray at {address}: {one_line(error)}") from None
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def _require_room(nodes: list[dict[str, Any]], resources: Resources) -> None:
+    """Ray would wait for ever for a node that is large enough."""
+    offers = [node["Resources"] for node in nodes if node["Alive"]]
+    for name, wanted in (("CPU", resources.cpus), ("GPU", resources.gpus)):
+        most = max((offer.get(name, 0) for offer in offers), default=0)
+        if most < wanted:
+            raise InputError(
+                f"each trial asks for {wanted:g} {name}(s), but no node has over {most:g}"
+            )
+        offers = [offer for offer in offers if offer.get(name, 0) >= wanted]

@@ -1,0 +1,5 @@
+"""`python -m fedcond`."""
+
+from experiments.cli import main
+
+main()

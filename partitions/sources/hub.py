@@ -1,0 +1,83 @@
+"""Hugging Face data sets, from the hub or from a folder."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from partitions.dataset import Dataset, encode_names
+from partitions.errors import InputError, listing
+from partitions.sources import images
+from partitions.sources.limits import require_within_memory_limit
+from partitions.sources.listing import is_test_split
+from partitions.sources.options import ReadOptions
+
+NEEDS_EXTRA = "needs flwr-datasets: install fedcond's `datasets` extra"
+
+
+def read_hub(name: str, options: ReadOptions) -> Dataset:
+    """`name` is `OWNER/NAME`, `OWNER/NAME#CONFIG`, or a folder."""
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"dataset=hf:{name} {NEEDS_EXTRA}") from None
+    datasets.disable_progress_bars()
+    saved = any((Path(name) / mark).exists() for mark in ("dataset_dict.json", "state.json"))
+    try:
+        loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(*name.split("#"))
+    except Exception as error:
+        raise InputError(f"cannot load hf:{name}: {' '.join(str(error).split())[:300]}") from None
+    splits = dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
+    splits = {s: part for s, part in splits.items() if is_test_split(s) is not None} or splits
+    whole = datasets.concatenate_datasets(list(splits.values()))
+    pictures = [c for c, kind in whole.features.items() if isinstance(kind, datasets.Image)]
+    frame = whole.remove_columns(pictures).to_pandas()
+    labels = {c: k.names for c, k in whole.features.items() if isinstance(k, datasets.ClassLabel)}
+    for column, names in labels.items():
+        frame[column] = frame[column].map(dict(enumerate(names)))
+    label = options.label_column or (next(iter(labels)) if len(labels) == 1 else "label")
+    if label not in frame:
+        raise InputError(f"hf:{name}: set label-column to one of {listing(frame.columns)}")
+    is_test = np.repeat([bool(is_test_split(s)) for s in splits], list(map(len, splits.values())))
+    labelled = frame[label].notna().to_numpy()  # hidden test labels are -1
+    frame, is_test = frame[labelled], is_test[labelled]
+    options = replace(options, label_column=label)
+    if pictures:
+        column = whole.select(np.flatnonzero(labelled)).select_columns(pictures[:1])
+        dataset = _from_images(column, frame, labels.get(label), options)
+    else:
+        from partitions.tables.sheet import from_frame
+        from partitions.tables.table import from_sheet
+
+        dataset = from_sheet(from_frame(frame, f"hf:{name}"), options)
+    whole_split = is_test.any() and not is_test.all() and len(is_test) == len(dataset.y)
+    return replace(dataset, is_test=is_test) if whole_split else dataset
+
+
+def _from_images(
+    column: Any, frame: Any, classes: list[str] | None, options: ReadOptions
+) -> Dataset:
+    def decoded() -> Any:
+        return (next(iter(row.values())) for row in column)
+
+    headers = {(image.height, image.width, images.is_grey(image)) for image in decoded()}
+    size, channels = images.common_form(headers, options)
+    require_within_memory_limit(len(frame) * size[0] * size[1] * channels, "these images")
+    x = np.stack([images.to_pixels(image, size, channels) for image in decoded()])
+
+    def coded(name: str) -> tuple[Any, tuple[str, ...]]:
+        if name not in frame:
+            raise InputError(f"the data set has no column {name!r}, only {listing(frame.columns)}")
+        return encode_names([str(value) for value in frame[name]])
+
+    y, names = coded(options.label_column)
+    if classes:
+        y, names = np.array([classes.index(name) for name in names])[y], tuple(classes)
+    dataset = Dataset(x, y, names)
+    if options.client_column:
+        owners, owner_names = coded(options.client_column)
+        dataset = replace(dataset, owners=owners, owner_names=owner_names)
+    return (
+        replace(dataset, groups=coded(options.group_column)[0]) if options.group_column else dataset
+    )

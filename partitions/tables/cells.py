@@ -1,0 +1,61 @@
+"""What a cell's text means: no value, a number in either notation, or a name."""
+
+import re
+from collections.abc import Iterable
+
+# Marks that mean no value even as a label. The others may be a class, such as "none".
+BLANK_LABELS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"})
+BLANKS = BLANK_LABELS | {
+    *("none", "-", "--", "\u2013", "\u2014", ".", "n.a.", "\\n", "missing"),
+    *("#null!", "#div/0!", "#value!", "#num!", "#ref!", "#nv"),
+}
+
+_GROUPING_SPACE = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'\u2019](?=\d{3}(?!\d))")
+_DECORATION = re.compile(r"^'|[$€£¥]\s*|\s*[$€£¥]")
+_NOTATIONS = {
+    mark: re.compile(
+        rf"[+-]?((\d+|[1-9]\d{{0,2}}({other}\d{{2,3}})*{other}\d{{3}})({own}\d*)?|{own}\d+)([eE][+-]?\d+)?",
+        re.ASCII,
+    )
+    for mark, own, other in ((".", r"\.", ","), (",", ",", r"\."))
+}
+_WHOLE = re.compile(r"([+-]?\d+)[.,]0{1,2}|([+-]?\d+)[.,]0{4,}|(0)[.,]000")
+
+
+def to_number(text: str, decimal: str) -> float | None:
+    text = _GROUPING_SPACE.sub("", _DECORATION.sub("", text)).replace("\u2212", "-")
+    factor = 1
+    if text.startswith("(") and text.endswith(")"):  # an accountant's minus
+        text, factor = text[1:-1], -1
+    percent = text.endswith("%")
+    text = text.removesuffix("%").strip()
+    if not _NOTATIONS[decimal].fullmatch(text):
+        return None
+    value = float(text.replace("," if decimal == "." else ".", "").replace(",", "."))
+    return factor * (value / 100 if percent else value)
+
+
+def is_number(text: str) -> bool:
+    return to_number(text, ".") is not None or to_number(text, ",") is not None
+
+
+def is_word(text: str) -> bool:
+    return text.casefold() not in BLANKS and not is_number(text)
+
+
+def decimal_clues(texts: Iterable[str]) -> dict[str, str]:
+    """Find a value that only "." explains, one that only "," does, and one ("?") that both do."""
+    clues: dict[str, str] = {}
+    for text in texts:
+        if "." in text or "," in text:
+            point, comma = to_number(text, "."), to_number(text, ",")
+            if point != comma:
+                clues.setdefault("," if point is None else "." if comma is None else "?", text)
+    return clues
+
+
+def tidy(text: str) -> str:
+    """Spell a name one way: `2.0` as `2`, and any run of spaces as one."""
+    if whole := _WHOLE.fullmatch(text):
+        return whole[1] or whole[2] or whole[3]
+    return " ".join(text.split())
