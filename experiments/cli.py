@@ -3,13 +3,14 @@
 import os
 import signal
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from experiments.commands import deploy
+from experiments.commands.options import Config, Engine, EngineOption, Out, Pairs, Resume, Workers
 from fedcond_app.errors import InputError, RunError
 
 app = typer.Typer(
@@ -19,22 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-deploy = typer.Typer(help="Run on real sites.", no_args_is_help=True, rich_markup_mode=None)
 
-
-class Engine(StrEnum):
-    INPROCESS = "inprocess"
-    FLWR = "flwr"
-
-
-Pairs = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="See `fedcond settings`.")
-]
-Config = Annotated[Path | None, Option(help="A TOML file of settings; KEY=VALUE overrides it.")]
-Out = Annotated[Path | None, Option(help="By default a new folder under runs/.")]
-EngineOption = Annotated[Engine, Option(help="What carries the messages.")]
-Workers = Annotated[int | None, Option(min=1, help="Clients at work at once; by default all CPUs.")]
-Resume = Annotated[bool, Option("--resume", help="Go on with what --out holds.")]
 NodeCount = Annotated[int | None, Option(min=1, help="Simulated nodes of the flwr engine.")]
 
 
@@ -171,7 +157,7 @@ def settings() -> None:
         typer.echo(f"{key + '=' + default:32}{meaning.replace('`', '')}")
 
 
-app.add_typer(deploy, name="deploy")
+app.add_typer(deploy.app, name="deploy")
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 
 from fedcond_app.config.check import check_settings
-from fedcond_app.config.settings import Settings
+from fedcond_app.config.settings import SITE_COUNT_KEYS, Settings
 from fedcond_app.data import simulate
 from fedcond_app.errors import BAD_INPUT, DONE, FAILED, InputError, one_line
 from fedcond_app.hosting.nodes import SimulatedNodes
@@ -23,8 +23,6 @@ from fedcond_app.table import as_text, result_table
 from partitions.spill import spill
 
 app = ServerApp()
-
-_SITE_COUNTS = frozenset({"clients", "unseen-clients"})
 
 
 class _Logged(Observer):
@@ -68,7 +66,7 @@ def _simulate(grid: Grid, given: Settings, folder: RunFolder) -> dict[str, Any]:
 
 
 def _deploy(grid: Grid, settings: Settings, folder: RunFolder) -> dict[str, Any]:
-    with folder.claimed(settings, resume=settings.resume, free=_SITE_COUNTS) as token:
+    with folder.claimed(settings, resume=settings.resume, free=SITE_COUNT_KEYS) as token:
         sites = Sites(grid, settings)
         session = Session(settings, folder, token, _Logged(settings.rounds))
         return session.run(sites, sites.meet, device="cpu", seat=sites.seat)

@@ -19,21 +19,28 @@ QUIET = {
 }
 
 
-def private_environment(scratch: Path, *, own_ray: bool = True) -> dict[str, str]:
-    """Return variables that keep Flower and Ray quiet, on loopback, and inside `scratch`."""
-    # Ray asks cloud metadata services where it runs, unless it finds this file at home.
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+def flower_environment(home: Path) -> dict[str, str]:
+    """Return variables that keep Flower quiet and in `home`, with its commands on the path."""
     bypass = ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1", "localhost"]))
     variables = QUIET | {
-        "HOME": str(scratch),
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "FLWR_HOME": str(scratch / "flwr"),
+        "FLWR_HOME": str(home),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
         "no_proxy": bypass,
     }
     if inherited := os.environ.get("PYTHONPATH"):
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, inherited.split(os.pathsep)))
+    return variables
+
+
+def private_environment(scratch: Path, *, own_ray: bool = True) -> dict[str, str]:
+    """Return variables that keep Flower and Ray quiet, on loopback, and inside `scratch`."""
+    # Ray asks cloud metadata services where it runs, unless it finds this file at home.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    variables = flower_environment(scratch / "flwr") | {
+        "HOME": str(scratch),
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
     if own_ray:
         variables |= {"RAY_TMPDIR": str(scratch), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     return variables

@@ -1,6 +1,7 @@
 """Child processes that end with us, however we end, together with all that they have started."""
 
 import ctypes
+import json
 import os
 import re
 import signal
@@ -9,9 +10,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
@@ -50,18 +51,17 @@ class Processes:
         self._children.append(child)
         return child
 
-    def output(self, command: Sequence[str | Path]) -> str:
+    def flwr_json(self, *arguments: str) -> dict[str, Any]:
+        """Run a short `flwr` command, and return its answer."""
+        command = ["flwr", *arguments, "--format", "json"]
         done = subprocess.run(
-            command,
-            cwd=self._folder,
-            env=self.variables,
-            capture_output=True,
-            text=True,
-            check=False,
+            command, cwd=self._folder, env=self.variables, capture_output=True, text=True
         )
-        if done.returncode:
-            raise RunError(f"{command[0]} failed: {last_lines(done.stdout + done.stderr)}")
-        return done.stdout
+        with suppress(ValueError):
+            answer: dict[str, Any] = json.loads(done.stdout)
+            if answer.get("success"):
+                return answer
+        raise RunError(f"flwr {' '.join(arguments)}: {last_lines(done.stdout + done.stderr)}")
 
     def watch(self) -> None:
         """Note descendants now, because an orphan can no longer be traced to us."""
@@ -99,10 +99,10 @@ def _alive(process: psutil.Process) -> bool:
         return False
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
 
 
 def wait_for_port(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments.launch.offline import private_environment, scratch_root
-from experiments.launch.processes import Processes, free_port, wait_for_port
+from experiments.launch.processes import Processes, free_ports, wait_for_port
 from experiments.launch.submission import submit, write_app
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
@@ -74,14 +74,14 @@ def run_app(
     on_round: Callable[[int], None] = lambda _: None,
 ) -> None:
     with tempfile.TemporaryDirectory(dir=scratch_root(), ignore_cleanup_errors=True) as name:
-        scratch, port = Path(name), free_port()
+        scratch, port = Path(name), free_ports(1)[0]
         variables = private_environment(scratch, own_ray=not os.environ.get("RAY_ADDRESS"))
         (home := Path(variables["FLWR_HOME"])).mkdir()
         connection = f'[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
         (home / "config.toml").write_text(connection)
         app = write_app(scratch / "app", config, package)
         command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
-        command += ["--port", str(port), "--control-api-address", f"127.0.0.1:{free_port()}"]
+        command += ["--port", str(port)]
         try:
             with Processes(variables, scratch) as processes:
                 link = processes.start(command, scratch / "superlink.log")

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,3 +69,10 @@ def submit(
             time.sleep(0.3)
     finally:
         processes.end(child)
+
+
+def stop_run(processes: Processes, connection: str, log: Path) -> None:
+    """Stop the run on a SuperLink that outlives us."""
+    if started := re.search(r"started run (\d+)", log.read_text(errors="replace")):
+        with suppress(RunError):
+            processes.flwr_json("stop", started[1], connection)

@@ -106,6 +106,8 @@ def checked(
         hints = get_type_hints(annotated, include_extras=True)
     except (NameError, TypeError):  # annotations that only a type checker can resolve
         hints = {}
+    # The others keep their defaults, and may have types that pydantic cannot check.
+    hints = {name: hints[name] for key in given if (name := key.replace("-", "_")) in hints}
     fields: dict[str, Any] = {
         p.name: (hints.get(p.name, Any), ... if p.default is p.empty else p.default)
         for p in parameters

@@ -16,6 +16,8 @@ Part = Annotated[float, Field(gt=0, lt=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 SITES = "sites"
+# Sites may join a deployed run when it is resumed.
+SITE_COUNT_KEYS = frozenset({"clients", "unseen-clients"})
 # These change how a run is carried out, not what it computes, so a resumed run may change them.
 EXECUTION_KEYS = frozenset(
     {"out", "resume", "data-dir", "timeout", "quorum", "checkpoint-every", "tensorboard", "device"}

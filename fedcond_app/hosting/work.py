@@ -63,7 +63,7 @@ class Work:
         weights = client.personalise(message.content)
         load_weights(learner.model, weights)
         x, y = resident.test(self._recipe, data.classes_met)
-        scores = self._score(learner.model, x, y) | {"steps": learner.effort.steps}
+        scores = self._score(learner.model, x, y) | {"steps": client.earlier_steps + learner.steps}
         content = RecordDict()
         if now == self._settings.rounds:
             client.facts |= self._score_on_others(learner.model, resident)

@@ -76,6 +76,10 @@ class TorchLearner:
         return buffer_names(self.model)
 
     @property
+    def steps(self) -> int:
+        return self.effort.steps
+
+    @property
     def training_loss(self) -> float:
         return self.effort.loss
 

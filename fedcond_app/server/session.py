@@ -77,6 +77,10 @@ class Session(Observer):
     def _conduct(self, transport: Transport, recipe: Recipe) -> dict[str, Any]:
         settings, folder = self._settings, self._folder
         recipe.draws_randomly  # noqa: B018 - tries the model, before any client has to
+        if settings.embedding and recipe.statistic and not settings.deployed:
+            from fedcond_app.learning.embedding import backbone
+
+            backbone(settings)  # a missing one is bad input, not every client's failure
         observers = [self._observer, self]
         if settings.tensorboard:
             observers.append(

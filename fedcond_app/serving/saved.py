@@ -148,7 +148,7 @@ class SavedRun:
             learner = recipe.learner(x, y, vector, server_round=rounds)
             client = recipe.choice.kind.Client(learner, MemoryStore(), recipe.choice.params)
             weights = client.personalise(method.message(_NEW_SITE, content, rounds).content)
-        return self._model(weights, vector, learner.effort.steps)
+        return self._model(weights, vector, learner.steps)
 
     def _model(self, weights: Weights, vector: Array | None, steps: int = 0) -> ClientModel:
         module: Any = self._recipe.new_model()

@@ -45,6 +45,7 @@ class Client:
         self.store = MemoryStore() if store is None else store
         self.params = params
         self.facts: dict[str, float] = {}  # reported beside the client's accuracy
+        self.earlier_steps = 0  # spent on personalising at earlier evaluations, and built upon
 
     def fit(self, weights: Weights) -> Weights:
         """Turn the server's model into what goes back."""

@@ -26,6 +26,10 @@ class Learner(Protocol):
         """The names of arrays that no gradient moves, such as running means."""
 
     @property
+    def steps(self) -> int:
+        """How many training steps it has taken."""
+
+    @property
     def training_loss(self) -> float:
         """The mean loss over the batches of the latest `train`."""
 

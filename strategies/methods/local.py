@@ -26,9 +26,11 @@ class LocalClient(Client):
         # A newcomer catches up with the rounds that an average client has trained so far.
         due = max(1, round(number(content, "server-round") * number(content, "fraction-train")))
         model = dict(self.store.get("catching-up") or self.learner.start())
-        for missed in range(int(model.pop("/rounds", 0)), due):
+        done, self.earlier_steps = map(int, model.pop("/effort", (0, 0)))
+        for missed in range(done, due):
             model = self.learner.train(model, as_round=missed + 1)
-        self.store.put("catching-up", {**model, "/rounds": np.array(due)})
+        effort = np.array([due, self.earlier_steps + self.learner.steps])
+        self.store.put("catching-up", {**model, "/effort": effort})
         return model
 
 

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from strategies.core.clustered import join_models, split_models
 from strategies.core.federation import Federation
 from strategies.core.method import Aggregate, Method, Params
-from strategies.core.weights import Weights, from_record, to_record, unpack
+from strategies.core.weights import Weights, from_record, number, to_record, unpack
 from strategies.methods.oracle import OracleClient, serve_by_cluster
 
 
@@ -22,7 +22,8 @@ class PooledParams(Params):
 class PooledClient(OracleClient):
     def train(self, content: RecordDict) -> RecordDict:
         reply = self.reply({})
-        reply["samples"] = to_record(self.learner.raw_samples())
+        if number(content, "send-samples"):
+            reply["samples"] = to_record(self.learner.raw_samples())
         return reply
 
 
@@ -50,13 +51,17 @@ class Pooled(Method):
         self._models = split_models(from_record(arrays))
         self._models += self._models[:1] * (count - len(self._models))
         self._nodes = self.federation.sample(server_round, grid.get_node_ids())
-        stale = [n for n in self._nodes if self._task_held.get(n) != self._task(server_round)]
-        return [self.message(node, RecordDict(), server_round, config) for node in stale]
+        task = self._task(server_round)
+        asks = (ConfigRecord({"send-samples": self._task_held.get(n) != task}) for n in self._nodes)
+        return [
+            self.message(node, RecordDict({"config": ask}), server_round, config)
+            for node, ask in zip(self._nodes, asks, strict=True)
+        ]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         if self.federation.train_centrally is None:
             raise ValueError("pooled training needs Federation.train_centrally")
-        fresh = {node: unpack(content, "samples") for node, content in self.accepted(replies)}
+        fresh = {node: unpack(c, "samples") for node, c in self.accepted(replies) if "samples" in c}
         for node, samples in fresh.items():
             self.federation.store.put(f"samples-{node}", samples)
             self._task_held[node] = self._task(server_round)

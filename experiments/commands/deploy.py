@@ -1,0 +1,95 @@
+"""`fedcond deploy ...`. Its imports are late, like those of `experiments.cli`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from experiments.commands.options import Config, Out, Pairs, Resume
+from fedcond_app.errors import InputError
+
+app = typer.Typer(help="Run on real sites.", no_args_is_help=True, rich_markup_mode=None)
+
+ServerFolder = Annotated[Path, Argument(help="The server's folder, from `deploy init`.")]
+
+
+@app.command()
+def init(
+    *,
+    out: Annotated[Path, Option(help="A new folder.")] = Path("federation"),
+    sites: Annotated[str, Option(help="Names, separated by commas.")] = "",
+    host: Annotated[str, Option(help="The server's name, as sites reach it.")] = "localhost",
+    port: Annotated[int, Option(min=1, max=65535, help="The one port open to sites.")] = 9092,
+    link_port: Annotated[int, Option(min=1, max=65535, help="Stays on loopback.")] = 9093,
+    public_key: Annotated[
+        list[str] | None, Option(metavar="NAME=FILE", help="A site that has made its own key.")
+    ] = None,
+) -> None:
+    """Write certificates, keys, start scripts and a Compose file."""
+    from experiments.deployment.kit import ServerConfig, write_kit
+    from fedcond_app.config.base import read_list
+
+    pairs = [entry.partition("=") for entry in public_key or ()]
+    if not all(file for *_, file in pairs):
+        raise InputError("--public-key takes NAME=FILE")
+    server = ServerConfig(listen="0.0.0.0", port=port, link_port=link_port)
+    keys = {name: Path(file) for name, _, file in pairs}
+    write_kit(out, read_list(sites, "--sites"), host, server, keys)
+    typer.echo(f"Keep {out / 'server'}, and give each site only its own folder in {out / 'sites'}.")
+
+
+@app.command()
+def key(*, out: Annotated[Path, Option(help="A folder for the pair.")] = Path()) -> None:
+    """Make a site's key pair. Hand over node.pub, and keep node.key."""
+    from experiments.deployment.keys import write_node_key
+
+    write_node_key(out)
+    typer.echo(f"Send {out / 'node.pub'} to the server's operator.")
+
+
+@app.command()
+def server(folder: ServerFolder) -> None:
+    """Run the server until it is stopped."""
+    from experiments.deployment.roles import run_server
+
+    run_server(folder, typer.echo)
+
+
+@app.command()
+def site(
+    folder: Annotated[Path, Argument(help="The site's folder, from `deploy init`.")],
+    *,
+    server: Annotated[str | None, Option(help="HOST:PORT, in place of site.toml's.")] = None,
+) -> None:
+    """Run a site's node until it is stopped."""
+    from experiments.deployment.roles import run_site
+
+    run_site(folder, server, typer.echo)
+
+
+@app.command()
+def run(
+    folder: ServerFolder,
+    pairs: Pairs = None,
+    *,
+    config: Config = None,
+    out: Out = None,
+    resume: Resume = False,
+) -> None:
+    """Train on the sites of a running server, from the server's machine."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.deployed_run import run_on_server
+
+    run_on_server(folder, gather(pairs, config, out=out, resume=resume))
+
+
+@app.command()
+def local(
+    pairs: Pairs = None, *, config: Config = None, out: Out = None, resume: Resume = False
+) -> None:
+    """Bring a real federation up on this machine, train, and take it down."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.deployed_run import run_locally
+
+    run_locally(gather(pairs, config, out=out, resume=resume))

@@ -1,0 +1,68 @@
+"""The only port that sites can reach. It passes on Flower's Fleet API, and nothing else.
+
+A SuperLink serves its Control API on the same port as the Fleet API, and asks no caller who they
+are: anyone who reached it could register a key, or submit code that every site would run.
+"""
+
+import re
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+_CALL = re.compile(r"[a-z]+(-[a-z]+)*")
+_PER_HOP = {"host", "connection", "keep-alive", "transfer-encoding", "content-length", "upgrade"}
+# Flower sends large arrays in chunks of 5 MB.
+_MOST_BYTES = 64 * 2**20
+
+
+def gateway(upstream: httpx.AsyncClient) -> Starlette:
+    async def forward(request: Request) -> Response:
+        call = request.path_params["call"]
+        if not _CALL.fullmatch(call):
+            return Response(status_code=404)
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > _MOST_BYTES:
+                return Response(status_code=413)
+        headers = [(k, v) for k, v in request.headers.raw if k.decode().lower() not in _PER_HOP]
+        try:
+            reply = await upstream.post(f"/v1/fleet/{call}", content=bytes(body), headers=headers)
+        except httpx.HTTPError:
+            return Response(status_code=503)
+        kept = {k: v for k, v in reply.headers.items() if k not in {*_PER_HOP, "content-encoding"}}
+        return Response(reply.content, reply.status_code, kept)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async with upstream:
+            yield
+
+    return Starlette(
+        routes=[Route("/v1/fleet/{call}", forward, methods=["POST"])], lifespan=lifespan
+    )
+
+
+def serve_gateway(folder: Path, listen: str, port: int, link_port: int) -> None:
+    upstream = httpx.AsyncClient(
+        base_url=f"https://127.0.0.1:{link_port}",
+        verify=ssl.create_default_context(cafile=folder / "ca.crt"),
+        timeout=120,
+        trust_env=False,
+    )
+    uvicorn.run(
+        gateway(upstream),
+        host=listen,
+        port=port,
+        ssl_certfile=folder / "server.pem",
+        ssl_keyfile=folder / "server.key",
+        log_level="warning",
+    )

@@ -1,0 +1,56 @@
+"""A real federation on one machine, with TLS and authentication, for the length of one run."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from experiments.deployment.kit import ServerConfig, write_kit
+from experiments.launch.offline import flower_environment
+from experiments.launch.processes import Processes, free_ports, wait_for_port
+from fedcond_app.errors import InputError
+from partitions.sources.listing import visible
+from partitions.sources.reading import data_files
+
+_FEDCOND = (sys.executable, "-m", "fedcond", "deploy")
+
+
+def find_sites(folder: Path) -> dict[str, Path]:
+    """Name each file, or else each folder, as a simulation would name its client."""
+    if not folder.is_dir():
+        raise InputError("deploy local needs dataset=FOLDER, with a file or a folder for each site")
+    files = {file.stem: file.absolute() for file in data_files(folder)}
+    found = files or {sub.name: sub.absolute() for sub in visible(folder) if sub.is_dir()}
+    if not found:
+        raise InputError(f"{folder} has no file or folder for any site")
+    return found
+
+
+@contextmanager
+def local_federation(
+    sites: Mapping[str, Path], states: Path
+) -> Iterator[tuple[Path, Callable[[], bool]]]:
+    """Yield the server's folder and a check that all is still up. Only `states` outlasts it."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        kit = Path(name) / "kit"
+        port, link_port, *node_ports = free_ports(2 + len(sites))
+        server = ServerConfig(listen="127.0.0.1", port=port, link_port=link_port)
+        folders = [f"site{place}" for place in range(len(sites))]
+        nodes = {
+            folder: {"name": site, "data": str(data), "state": str(states / site)}
+            for folder, (site, data) in zip(folders, sites.items(), strict=True)
+        }
+        write_kit(kit, folders, "127.0.0.1", server, node_ports=node_ports, nodes=nodes)
+        with Processes(flower_environment(kit / "server" / "flwr"), kit) as processes:
+            children = [processes.start([*_FEDCOND, "server", kit / "server"], kit / "server.log")]
+            wait_for_port(port, children[0], kit / "server.log", patience=90 + 10 * len(sites))
+            for folder in folders:
+                command = [*_FEDCOND, "site", kit / "sites" / folder]
+                children.append(processes.start(command, kit / f"{folder}.log"))
+
+            def is_up() -> bool:
+                processes.watch()
+                return all(child.poll() is None for child in children)
+
+            yield kit / "server", is_up

@@ -1,0 +1,24 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from files import write_site_table
+from helpers import invoke
+
+
+@pytest.mark.parametrize(("statistic", "warns"), [("eigenvalues", True), ("sketch", False)])
+def test_it_warns_when_the_statistic_cannot_see_the_shift(capsys, statistic, warns):
+    invoke("inspect", "shift=permutation", f"statistic={statistic}", "--out", "look")
+    found = json.loads(Path("look/inspection.json").read_text())
+    assert found["separation"]["sketch"]["nearest_in_own_cluster"] == 1
+    assert ("try statistic=sketch" in capsys.readouterr().err) == warns == bool(found["warnings"])
+    assert Path("look/index.html").read_text().count("data:image/png") == 4
+
+
+def test_distances_and_shares_of_sites_whose_names_stay_text(tmp_path):
+    write_site_table(tmp_path / "sites" / "=$a^$.csv", 0, classes=("<i>ill",))
+    write_site_table(tmp_path / "sites" / "b.csv", 1, classes=("well",))
+    invoke("inspect", "dataset=sites/", "--out", "look")
+    assert pd.read_csv("look/distances.csv").to_numpy().tolist() == [["'=$a^$", 0, 1], ["b", 1, 0]]
+    assert pd.read_csv("look/clients.csv")["share(well)"].tolist() == [0, 1]

@@ -1,0 +1,75 @@
+"""Plug-ins that tests name as `odd_parts:...`."""
+
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
+from torch import nn
+
+import fedcond
+
+
+def with_batch_norm(shape, classes):
+    hidden = nn.Linear(int(np.prod(shape)), 8)
+    return nn.Sequential(nn.Flatten(), hidden, nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, classes))
+
+
+def wrong_width(shape, classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(shape)), classes + 1))
+
+
+def counted_sketch(evidence, *, log: str):
+    with Path(log).open("a") as file:
+        file.write(f"{len(evidence.labels)}\n")
+    return fedcond.sketch(evidence)
+
+
+class _Crashing(fedcond.Client):
+    def fit(self, weights):
+        raise RuntimeError("the disk is on fire")
+
+
+class Crashing(fedcond.FedAvg):
+    Client = _Crashing
+
+
+class _Dying(fedcond.Client):
+    def fit(self, weights):
+        os._exit(1)
+
+
+class Dying(fedcond.FedAvg):
+    Client = _Dying
+
+
+class Unseeded(fedcond.FedAvg):
+    def combine(self, updates):
+        return fedcond.average((weights, random.random()) for weights, _ in updates)
+
+
+class EveryoneAlways(fedcond.FedAvg):
+    def __init__(self, federation, **arguments):
+        super().__init__(fedcond.Federation(seed=federation.seed), **arguments)
+
+
+class Brittle(fedcond.FedAvg):
+    def combine(self, updates):
+        return list(updates)[self.federation.participants(6) - 1][0]
+
+
+class Shrinking(FlowerFedAvg):
+    """A foreign strategy with state, and the hooks that save it."""
+
+    calls = 0
+
+    def aggregate_train(self, server_round, replies):
+        self.calls += 1
+        return super().aggregate_train(server_round, list(replies)[: max(1, 5 - self.calls)])
+
+    def state(self):
+        return {"calls": np.array(self.calls)}
+
+    def restore(self, state):
+        self.calls = int(state["calls"])
