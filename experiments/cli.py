@@ -149,11 +149,31 @@ def export(
 
 
 @app.command()
-def settings() -> None:
+def ensemble(
+    pairs: Pairs = None,
+    *,
+    config: Config = None,
+    out: Out = None,
+    engine: EngineOption = Engine.INPROCESS,
+    workers: Workers = None,
+    server: Annotated[Path | None, Option(help="A running server's folder: use its sites.")] = None,
+) -> None:
+    """Train boosted trees at each site, combine them in many ways, and compare."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.ensemble import ensemble_command
+
+    ensemble_command(gather(pairs, config, out=out), engine, workers, server)
+
+
+@app.command()
+def settings(
+    *, ensemble: Annotated[bool, Option("--ensemble", help="Those of `ensemble`.")] = False
+) -> None:
     """List every setting, with its default."""
     from fedcond_app.config.settings import Settings
+    from fedcond_app.ensemble.settings import EnsembleSettings
 
-    for key, default, meaning in Settings.reference():
+    for key, default, meaning in (EnsembleSettings if ensemble else Settings).reference():
         typer.echo(f"{key + '=' + default:32}{meaning.replace('`', '')}")
 
 

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from strategies.core.weights import average as average
     from strategies.core.weights import to_record as to_record
     from strategies.core.weights import unpack as unpack
+    from strategies.ensemble.interface import Combination as Combination
+    from strategies.ensemble.interface import Combiner as Combiner
+    from strategies.ensemble.interface import Committee as Committee
     from strategies.methods.fedavg import FedAvg as FedAvg
     from strategies.methods.ifca import Ifca as Ifca
 
@@ -47,6 +50,7 @@ _HOMES = {
     "strategies.core.federation": "Federation",
     "strategies.core.method": "Client Method Params",
     "strategies.core.weights": "Weights average to_record unpack",
+    "strategies.ensemble.interface": "Combination Combiner Committee",
     "strategies.methods.fedavg": "FedAvg",
     "strategies.methods.ifca": "Ifca",
 }

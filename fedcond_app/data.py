@@ -1,6 +1,7 @@
 """From settings to a data set, and to the population of a simulation."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -22,6 +23,7 @@ _PARTNERS = {"mnist": "fashion-mnist", "fashion-mnist": "mnist"}
 
 def read_options(settings: DataSettings) -> ReadOptions:
     return ReadOptions(
+        numeric_label=settings.numeric_label,
         label_column=settings.label_column,
         client_column=settings.client_column,
         group_column=settings.group_column,
@@ -90,14 +92,11 @@ def request_for(settings: Settings, shift: str) -> Request:
 
         embed = partial(embed_images, settings=settings)
     usual_clusters = 4 if shift == "combined" else 2
-    return Request(
+    return replace(
+        settings.own_split(),
         clients=settings.clients,
         clusters=usual_clusters if settings.clusters == "auto" else settings.clusters,
         unseen_clients=None if settings.unseen_clients == "auto" else settings.unseen_clients,
-        samples_per_client=settings.samples_per_client,
-        test_samples_per_client=settings.test_samples_per_client,
-        test_fraction=settings.test_fraction,
-        seed=settings.seed,
         embed=embed,
     )
 

@@ -2,12 +2,7 @@
 
 from partitions.errors import InputError
 
-__all__ = ["BAD_INPUT", "DONE", "FAILED", "InputError", "RunError", "one_line"]
-
-# `flwr run` exits 0 whatever happens, so a launcher looks for these in the ServerApp's log.
-BAD_INPUT = "fedcond: bad input: "
-FAILED = "fedcond: failed: "
-DONE = "fedcond: the run is in "
+__all__ = ["InputError", "RunError", "one_line"]
 
 
 class RunError(RuntimeError):

@@ -1,7 +1,7 @@
 """The ServerApp, for Flower's simulations and deployments."""
 
 from functools import partial
-from logging import ERROR, INFO, WARNING
+from logging import INFO, WARNING
 from typing import Any
 
 from flwr.app import Context
@@ -11,8 +11,8 @@ from flwr.serverapp import Grid, ServerApp
 from fedcond_app.config.check import check_settings
 from fedcond_app.config.settings import SITE_COUNT_KEYS, Settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import BAD_INPUT, DONE, FAILED, InputError, one_line
 from fedcond_app.hosting.nodes import SimulatedNodes
+from fedcond_app.server.logs import log_end, log_round, logged_failure
 from fedcond_app.server.observers import Observer
 from fedcond_app.server.roster import introduce
 from fedcond_app.server.session import Session
@@ -31,7 +31,7 @@ class _Logged(Observer):
 
     def advanced(self, progress: Progress) -> None:
         if progress.round > self._logged:
-            log(INFO, "fedcond: round %d of %d", progress.round, self._rounds)
+            log_round(progress.round, self._rounds)
         self._logged = progress.round
 
     def warn(self, text: str) -> None:
@@ -40,16 +40,13 @@ class _Logged(Observer):
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    try:
+    with logged_failure():
         settings = check_settings(context.run_config).anchored()
         folder = RunFolder(out_path(settings.out))
         settings = settings.replacing(out=str(folder.path))
         result = (_deploy if settings.deployed else _simulate)(grid, settings, folder)
-    except Exception as error:
-        log(ERROR, "%s%s", BAD_INPUT if isinstance(error, InputError) else FAILED, one_line(error))
-        raise
     log(INFO, "\n%s", as_text(result_table({settings.method: [result]})))
-    log(INFO, "%s%s", DONE, folder.path)
+    log_end(folder)
 
 
 def _simulate(grid: Grid, given: Settings, folder: RunFolder) -> dict[str, Any]:
@@ -67,6 +64,7 @@ def _simulate(grid: Grid, given: Settings, folder: RunFolder) -> dict[str, Any]:
 
 def _deploy(grid: Grid, settings: Settings, folder: RunFolder) -> dict[str, Any]:
     with folder.claimed(settings, resume=settings.resume, free=SITE_COUNT_KEYS) as token:
-        sites = Sites(grid, settings)
+        unseen = 0 if settings.unseen_clients == "auto" else settings.unseen_clients
+        sites = Sites(grid, settings.clients + unseen, settings.timeout)
         session = Session(settings, folder, token, _Logged(settings.rounds))
         return session.run(sites, sites.meet, device="cpu", seat=sites.seat)

@@ -1,7 +1,7 @@
 """A population on disk, which worker processes map into memory and so share."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ def unspill(folder: Path) -> Population:
     sizes = [share[part] for share in index["shares"] for part in ("train", "test")]
     rows = iter(np.split(np.load(folder / "rows.npy"), np.cumsum(sizes)[:-1]))
     shares = tuple(
-        Share(**_with_tuples(share) | {"train": next(rows), "test": next(rows)})
+        replace(Share(**_with_tuples(share)), train=next(rows), test=next(rows))
         for share in index["shares"]
     )
     return Population(Dataset(**values), shares, tuple(index["classes"]))

@@ -1,15 +1,13 @@
 """`fedcond deploy run` and `fedcond deploy local`."""
 
-import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from experiments.commands import terminal
 from experiments.commands.run import conclude
-from experiments.deployment.kit import ServerConfig
 from experiments.deployment.local import find_sites, local_federation
-from experiments.deployment.roles import run_on_sites
+from experiments.deployment.roles import require_running, run_on_sites
 from fedcond_app.config.check import check_settings
 from fedcond_app.config.settings import SITE_COUNT_KEYS, SITES, Settings
 from fedcond_app.data import simulate
@@ -32,13 +30,6 @@ def run_locally(values: Mapping[str, Any]) -> None:
     with local_federation(sites, Path(settings.out) / "sites") as (server, is_up):
         _follow(server, settings, is_up)
     terminal.say(f"Each site's own model is in {Path(settings.out) / 'sites'}")
-
-
-def require_running(server: Path) -> None:
-    try:
-        socket.create_connection(("127.0.0.1", ServerConfig.read(server).link_port), 5).close()
-    except OSError:
-        raise InputError(f"the server is not running: start {server / 'start.sh'}") from None
 
 
 def _for_sites(values: Mapping[str, Any], sites: int) -> Settings:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from experiments.commands import terminal
 from fedcond_app.errors import InputError
-from fedcond_app.storage.files import write_csv
+from fedcond_app.storage.files import read_json, write_csv
+from fedcond_app.storage.run_folder import RunFolder, find_model
 from partitions.errors import suggestion
 
 if TYPE_CHECKING:
@@ -30,8 +31,15 @@ def predict_command(
             f"predict has no setting {strangers[0]!r}; {suggestion(strangers[0], known)}"
         )
     _require_harmless(out, run, source, reference)
-    frame = _model(run, client, reference, reading).predict(source)
-    write_csv(out, list(frame.columns), frame.round(6).itertuples(index=False))
+    if _is_ensemble(run):
+        if reference is not None:
+            raise InputError("an ensemble serves a new site as it is, without --reference")
+        from fedcond_app.ensemble.saved import predict
+
+        frame = predict(RunFolder(find_model(run)), source, client, reading)
+    else:
+        frame = _model(run, client, reference, reading).predict(source).round(6)
+    write_csv(out, list(frame.columns), frame.itertuples(index=False))
     terminal.say(f"Wrote {len(frame)} predictions to {out}")
 
 
@@ -39,8 +47,14 @@ def export_command(run: Path, out: Path, client: str | None, reference: Path | N
     if out.suffix != ".pt2":
         raise InputError(f"--out must end in .pt2, which torch.export.load expects, not {out.name}")
     _require_harmless(out, run, reference)
+    if _is_ensemble(run):
+        raise InputError("export writes PyTorch models; `fedcond predict` serves an ensemble")
     _model(run, client, reference, {}).export(out)
     terminal.say(f"Wrote {out}; load it with torch.export.load(path).module()")
+
+
+def _is_ensemble(run: Path) -> bool:
+    return "kind" in read_json(RunFolder(find_model(run)).card)
 
 
 def _model(

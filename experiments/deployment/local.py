@@ -46,7 +46,7 @@ def local_federation(
             children = [processes.start([*_FEDCOND, "server", kit / "server"], kit / "server.log")]
             wait_for_port(port, children[0], kit / "server.log", patience=90 + 10 * len(sites))
             for folder in folders:
-                command = [*_FEDCOND, "site", kit / "sites" / folder]
+                command = [*_FEDCOND, "site", str(kit / "sites" / folder)]
                 children.append(processes.start(command, kit / f"{folder}.log"))
 
             def is_up() -> bool:

@@ -1,5 +1,6 @@
 """The processes of a server and of a site, and a run submitted to them."""
 
+import socket
 import subprocess
 import tempfile
 import threading
@@ -152,3 +153,10 @@ def run_on_sites(
             stop_run(processes, CONNECTION, log)
             raise
     return read_json(folder.result)
+
+
+def require_running(server: Path) -> None:
+    try:
+        socket.create_connection(("127.0.0.1", ServerConfig.read(server).link_port), 5).close()
+    except OSError:
+        raise InputError(f"the server is not running: start {server / 'start.sh'}") from None

@@ -9,10 +9,11 @@ from typing import Any
 
 from experiments.launch.processes import Processes, last_lines
 from fedcond_app.config.base import inline_toml
-from fedcond_app.errors import BAD_INPUT, DONE, FAILED, InputError, RunError
+from fedcond_app.errors import InputError, RunError
+from fedcond_app.server.logs import BAD_INPUT, DONE, FAILED, ROUND
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_ROUND = re.compile(r"fedcond: round (\d+) of")
+_ROUND = re.compile(rf"{ROUND}(\d+) of")
 # The bundle only points at the installed package, so this works outside a checkout too.
 _PROJECT = """[project]
 name = "fedcond-run"

@@ -5,10 +5,12 @@ from pathlib import Path
 import pandas as pd
 
 from experiments.report import figures
+from experiments.report.ensemble import write_ensemble_report
 from experiments.report.page import Page
 from experiments.report.tables import shown_differences, shown_summary
 from experiments.studies.measures import Study
 from fedcond_app.errors import InputError
+from fedcond_app.storage.files import read_json
 from partitions.errors import suggestion
 
 _FIGURES = {
@@ -23,6 +25,12 @@ _PREFERRED_BASES = ("conditional-sketch", "conditional", "fedavg")
 
 
 def write_report(folder: Path, out: Path | None = None, against: str | None = None) -> Path:
+    if (folder / "result.json").exists() and "kind" in (
+        result := read_json(folder / "result.json")
+    ):
+        if result["status"] != "completed":
+            raise InputError(f"the run in {folder} is {result['status']}, not completed")
+        return write_ensemble_report(result, out or folder / "report")
     study = Study.read(folder)
     if not study.completed:
         raise InputError(f"no trial in {folder} has completed")

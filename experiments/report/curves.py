@@ -23,7 +23,9 @@ def draw_curves(
             if point[measure] is not None:
                 by_round.setdefault(point["round"], []).append(100 * point[measure])
         if rounds := sorted(by_round):
-            mean, low, high = ([f(by_round[r]) for r in rounds] for f in (np.mean, min, max))
+            mean, low, high = np.array(
+                [[f(by_round[r]) for r in rounds] for f in (np.mean, min, max)]
+            )
             panel.plot(rounds, mean, label=literal(method), **look[method])
             panel.fill_between(rounds, low, high, color=look[method]["color"], alpha=0.12, lw=0)
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))

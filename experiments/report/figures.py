@@ -147,7 +147,7 @@ def against_bytes(study: Study) -> Figure:
     means: pd.DataFrame = study.trials.groupby(["case", "method"], sort=False).mean()
     for panel, case in zip(axes, cases, strict=True):
         for method, row in means.loc[case].iterrows():
-            style = look[method] | {"linestyle": "none", "markersize": 7}
+            style: dict[str, Any] = look[method] | {"linestyle": "none", "markersize": 7}
             panel.plot(row["bytes"] / 1e6, 100 * row["accuracy"], label=literal(method), **style)
         megabytes = means.loc[case]["bytes"] / 1e6
         least = megabytes[megabytes > 0].min() if megabytes.any() else 1

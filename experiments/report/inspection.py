@@ -89,11 +89,12 @@ def _map(inspection: Inspection) -> Figure:
             reduced = PCA(min(2, *vectors.shape), svd_solver="full").fit_transform(vectors)
             points[:, : reduced.shape[1]] = reduced
         for cluster in np.unique(clusters):
-            panel.scatter(*points[clusters == cluster].T, s=22, label=f"cluster {cluster}")
+            across, up = points[clusters == cluster].T
+            panel.scatter(across, up, s=22, label=f"cluster {cluster}")
         for share, point in zip(shares if len(shares) <= 12 else (), points, strict=False):
             panel.annotate(
                 literal(share.name[:20]),
-                point,
+                tuple(point),
                 xytext=(4, 3),
                 textcoords="offset points",
                 fontsize=7,

@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,6 +70,7 @@ def _connected(address: str | None, cpus: int | None) -> Iterator[Any]:
         own = {"address": "local", "num_cpus": cpus, "include_dashboard": False}
         options: dict[str, Any] = {"address": address} if address else own
         try:
+            warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
             ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError) as error:
             raise InputError(f"cannot reach Ray at {address}: {one_line(error)}") from None

@@ -1,12 +1,15 @@
 """Every setting of a run: the same keys in `--run-config`, on the command line and in sweeps."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from fedcond_app.config.base import Checked
+from partitions.scenarios.dealing import Request
+from partitions.sources.named import NAMES
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=0)]
@@ -27,6 +30,8 @@ EXECUTION_KEYS = frozenset(
 class DataSettings(Checked):
     """Which data is read, and how."""
 
+    numeric_label: ClassVar[bool] = False
+
     dataset: str = Field("digits", description="A data set's name, a path, `hf:NAME`, or `sites`")
     second_dataset: str = Field("", description="The other data set of `shift=domain`")
     data_dir: str = Field("", description="Cache of named sets; empty for `~/.cache/fedcond`")
@@ -44,6 +49,8 @@ class DataSettings(Checked):
     image_channels: Annotated[int, Field(ge=1, le=3)] | Auto = Field(
         "auto", description="1 for grey, 3 for colour"
     )
+    samples_per_client: Count = Field(0, description="Training samples each; 0 shares out all")
+    test_samples_per_client: Count = Field(0, description="0: an equal share, but at least 100")
     test_fraction: Part = Field(0.2, description="Held out where the data has no test split")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(0, description="Fixes every random draw")
 
@@ -56,10 +63,22 @@ class DataSettings(Checked):
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fedcond"
         return Path(self.data_dir or usual).expanduser()
 
+    def own_split(self) -> Request:
+        """Return what a client needs to split its own data into training and tests."""
+        return Request(
+            samples_per_client=self.samples_per_client,
+            test_samples_per_client=self.test_samples_per_client,
+            test_fraction=self.test_fraction,
+            seed=self.seed,
+        )
+
+    def for_new_files(self, reading: Mapping[str, Any]) -> Self:
+        """How the training files were written says nothing about new ones."""
+        unknown = {"header": "auto", "decimal": "auto", "encoding": "auto"}
+        return self.parse(self.as_config() | unknown | dict(reading))
+
     def anchored(self) -> Self:
         """Make paths absolute, for processes that work in another directory."""
-        from partitions.sources.named import NAMES
-
         changes: dict[str, Any] = {"data_dir": str(self.cache.absolute())}
         for name in ("dataset", "second_dataset", "embedding"):
             value = getattr(self, name, "")
@@ -82,8 +101,6 @@ class Settings(DataSettings):
     unseen_clients: Count | Auto = Field(
         "auto", description="Clients that never train: one per cluster, or none for `natural`"
     )
-    samples_per_client: Count = Field(0, description="Training samples each; 0 shares out all")
-    test_samples_per_client: Count = Field(0, description="0: an equal share, but at least 100")
     validation_fraction: Part = Field(
         0.2, description="Of training data, for methods that validate"
     )

@@ -65,7 +65,7 @@ def collect(grid: Grid, shipment: Shipment, timeout: float, poll: float) -> list
             # An unavailable node's error comes from the SuperLink, so only this id tells whose.
             places = shipment.envelopes.pop(reply.metadata.reply_to_message_id, [])
             if reply.has_error():
-                fail(places, " ".join(reply.error.reason.split())[-500:])
+                fail(places, " ".join(str(reply.error.reason).split())[-500:])
             else:
                 own = unpack_replies(reply.content, [shipment.parcels[place] for place in places])
                 shipment.replies |= zip(places, own, strict=True)

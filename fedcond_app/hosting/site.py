@@ -7,16 +7,15 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fedcond_app.config.base import Checked, kebab
-from fedcond_app.config.settings import DataSettings, Settings
+from fedcond_app.config.settings import DataSettings
 from fedcond_app.data import load_dataset, read_options
 from fedcond_app.errors import InputError
 from partitions.population import Population
-from partitions.scenarios.dealing import Request
 from partitions.scenarios.natural import natural
 from partitions.spill import is_spilled, spill, unspill
 
@@ -33,6 +32,8 @@ OWN_KEYS = (
     "embedding",
 )
 _MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+Kind = TypeVar("Kind", bound=DataSettings)
 
 
 class SiteConfig(Checked):
@@ -52,18 +53,20 @@ class Site:
         self.name = config.name or (self.data.stem if self.data.is_file() else self.data.name)
         self._unseen = config.unseen
 
-    def settings(self, run_config: Mapping[str, Any]) -> Settings:
-        sent = Settings.parse(run_config)
+    def settings(self, sent: Kind) -> Kind:
+        """Return the server's settings, with this site's own in place of every path."""
         if not sent.deployed:
             raise InputError("this node is a real site, so the run needs dataset=sites")
-        own = dict(self._own) | ({} if sent.embedding else {"embedding": ""})
-        is_name = _MODEL_NAME.fullmatch(sent.embedding) and not Path(sent.embedding).exists()
-        if "embedding" not in own and not is_name:
+        config = sent.as_config()
+        own = {key: value for key, value in self._own.items() if key in config}
+        if not (asked := config.get("embedding")):
+            own.pop("embedding", None)
+        elif "embedding" not in own and (not _MODEL_NAME.fullmatch(asked) or Path(asked).exists()):
             raise InputError("only a site's own node config may name a folder as its embedding")
         paths = {"data-dir": str(self.state / "cache"), "second-dataset": "", "out": ""}
-        return Settings.parse(sent.as_config() | own | paths)
+        return sent.parse(config | own | paths)
 
-    def population(self, settings: Settings) -> Population:
+    def population(self, settings: DataSettings) -> Population:
         """Read the data once. Later messages, each a new process, map the cached arrays."""
         caches = self.state / "cache" / "data"
         cache = caches / self._cache_key(settings)
@@ -73,23 +76,16 @@ class Site:
             spill(self._read(settings), cache)
         return unspill(cache)
 
-    def _read(self, settings: Settings) -> Population:
+    def _read(self, settings: DataSettings) -> Population:
         options = replace(read_options(settings), one_client=True)
         dataset = load_dataset(str(self.data), settings, options)
         owned = replace(dataset, owners=np.zeros(len(dataset.y), int), owner_names=(self.name,))
-        request = Request(
-            samples_per_client=settings.samples_per_client,
-            test_samples_per_client=settings.test_samples_per_client,
-            test_fraction=settings.test_fraction,
-            seed=settings.seed,
-        )
-        population = natural(owned, request)
+        population = natural(owned, settings.own_split())
         return replace(population, shares=(replace(population.shares[0], seen=not self._unseen),))
 
-    def _cache_key(self, settings: Settings) -> str:
-        deciding = {*DataSettings.model_fields, "samples_per_client", "test_samples_per_client"}
-        sha = hashlib.sha256(f"{self.name}{self._unseen}".encode())
-        sha.update(settings.model_dump_json(include=deciding).encode())
+    def _cache_key(self, settings: DataSettings) -> str:
+        sha = hashlib.sha256(f"{self.name}{self._unseen}{settings.numeric_label}".encode())
+        sha.update(settings.model_dump_json(include=set(DataSettings.model_fields)).encode())
         below = (
             Path(top, n) for top, _, names in os.walk(self.data, followlinks=True) for n in names
         )

@@ -69,7 +69,10 @@ class Work:
             client.facts |= self._score_on_others(learner.model, resident)
             if client.personal or self._settings.deployed:
                 content = text_record(model_sha256=self._keep(weights, resident, briefing))
-        content["metrics"], content["facts"] = MetricRecord(scores), MetricRecord({**client.facts})
+        content["metrics"], content["facts"] = (
+            MetricRecord({**scores}),
+            MetricRecord({**client.facts}),
+        )
         return Message(content, reply_to=message)
 
     def _learner(self, data: TaskData, briefing: Briefing, client: int) -> TorchLearner:

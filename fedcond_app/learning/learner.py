@@ -169,7 +169,7 @@ class TorchLearner:
             parameter.grad = None
         with torch.autocast(self.x.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
             loss = functional.cross_entropy(self.model(_take(self.x, rows)), self.y[rows])
-        loss.backward(inputs=parameters)  # type: ignore[no-untyped-call]
+        loss.backward(inputs=parameters)
         return loss.detach()
 
     @torch.no_grad()

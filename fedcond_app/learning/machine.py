@@ -30,7 +30,7 @@ def device_for(setting: str) -> torch.device:
 @contextmanager
 def seeded_torch(seed: int) -> Iterator[None]:
     """Borrow PyTorch's global generator, which all threads share, and hand it back unchanged."""
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with _GLOBAL_GENERATOR, torch.random.fork_rng(devices):
         torch.default_generator.manual_seed(seed)
         if devices:

@@ -129,7 +129,7 @@ def agree(descriptions: Sequence[Description], *, standardize: bool) -> Schema:
         for first in training[0].summaries
     )
     classes = merge_names([d.classes for d in descriptions])
-    if len(classes) < 2:
+    if len(classes) == 1:
         raise InputError(f"all clients together have only the class {listing(classes)}")
     return Schema(classes=classes, image_shape=training[0].image_shape, features=features)
 

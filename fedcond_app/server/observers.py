@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -39,7 +40,7 @@ class TensorBoard(Observer):
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
             raise InputError("tensorboard=true needs fedcond's `tensorboard` extra") from None
-        self._open = lambda: SummaryWriter(str(folder))  # type: ignore[no-untyped-call]
+        self._open = partial(SummaryWriter, str(folder))
         self._seen, self._logged = seen, 0
 
     def advanced(self, progress: Progress) -> None:

@@ -15,9 +15,9 @@ from fedcond_app.storage.files import write_csv
 from fedcond_app.storage.run_folder import RunFolder
 
 
-def versions() -> dict[str, str]:
+def versions(learner: str = "torch") -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for name in ("fedcond", "flwr", "torch", "numpy"):
+    for name in ("fedcond", "flwr", learner, "numpy"):
         try:
             found[name] = version(name)
         except PackageNotFoundError:  # run from a Flower bundle

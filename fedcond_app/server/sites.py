@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedcond_app.config.settings import Settings
 from fedcond_app.errors import InputError, RunError
 from fedcond_app.hosting.nodes import collect, ship
 from fedcond_app.hosting.parcels import DESCRIBE, Briefing, Parcel
@@ -18,10 +17,8 @@ _POLL_SECONDS = 0.3
 
 
 class Sites:
-    def __init__(self, grid: Grid, settings: Settings) -> None:
-        self._grid, self._timeout = grid, settings.timeout
-        unseen = 0 if settings.unseen_clients == "auto" else settings.unseen_clients
-        self._expected = settings.clients + unseen
+    def __init__(self, grid: Grid, expected: int, timeout: float) -> None:
+        self._grid, self._expected, self._timeout = grid, expected, timeout
         self._node_by_name: dict[str, int] = {}
         self._asked: set[int] = set()
         self._names: Sequence[str] = ()

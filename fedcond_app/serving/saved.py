@@ -24,7 +24,7 @@ from fedcond_app.serving.inputs import read_inputs, read_reference
 from fedcond_app.storage.card import Card
 from fedcond_app.storage.checkpoints import Checkpoints
 from fedcond_app.storage.files import read_arrays, write_bytes
-from fedcond_app.storage.run_folder import RunFolder
+from fedcond_app.storage.run_folder import RunFolder, find_model
 from fedcond_app.storage.store import DiskStore
 from partitions.dataset import Array
 from partitions.errors import suggestion
@@ -97,9 +97,7 @@ class SavedRun:
     def __init__(self, path: str | Path, reading: Mapping[str, Any] | None = None) -> None:
         self._folder = RunFolder(find_model(Path(path)))
         self._card = Card.read(self._folder)
-        # How the training files were written says nothing about new ones.
-        unknown = {"header": "auto", "decimal": "auto", "encoding": "auto"}
-        settings = Settings.parse(self._card.settings | unknown | dict(reading or {}))
+        settings = Settings.parse(self._card.settings).for_new_files(reading or {})
         self._recipe = Recipe(settings, self._card.data_schema, "cpu")
 
     def client(self, name: str | None = None) -> ClientModel:
@@ -157,17 +155,3 @@ class SavedRun:
         if vector is not None:
             set_vector(module, np.asarray(vector))
         return ClientModel(self._recipe, module.eval(), steps)
-
-
-def find_model(path: Path) -> Path:
-    """Return a run folder itself, or the latest finished run in a site's state folder."""
-    if (path / "model.json").exists():
-        return path
-    if (path / "study.json").exists():
-        raise InputError(f"{path} holds several runs: name one of the folders in its trials/")
-    if (path / "run.json").exists():
-        raise InputError(f"the run in {path} has not completed, so it has no model yet")
-    at_site = [card.parent for card in path.glob("*/model.json")]
-    if not at_site or any((folder / "run.json").exists() for folder in at_site):
-        raise InputError(f"{path} is neither a finished run nor a site's state folder")
-    return max(at_site)

@@ -119,3 +119,17 @@ class RunFolder:
         self.manifest.unlink()
         self.result.unlink(missing_ok=True)
         shutil.rmtree(self.path if whole else self.path / "clients", ignore_errors=True)
+
+
+def find_model(path: Path) -> Path:
+    """Return a run folder itself, or the latest finished run in a site's state folder."""
+    if (path / "model.json").exists():
+        return path
+    if (path / "study.json").exists():
+        raise InputError(f"{path} holds several runs: name one of the folders in its trials/")
+    if (path / "run.json").exists():
+        raise InputError(f"the run in {path} has not completed, so it has no model yet")
+    at_site = [card.parent for card in path.glob("*/model.json")]
+    if not at_site or any((folder / "run.json").exists() for folder in at_site):
+        raise InputError(f"{path} is neither a finished run nor a site's state folder")
+    return max(at_site)

@@ -61,7 +61,9 @@ class Client:
 
     def reply(self, weights: Weights, **metrics: float | list[float]) -> RecordDict:
         counts = {EXAMPLES: self.learner.examples, "train_loss": self.learner.training_loss}
-        return RecordDict({"arrays": to_record(weights), "metrics": MetricRecord(counts | metrics)})
+        return RecordDict(
+            {"arrays": to_record(weights), "metrics": MetricRecord({**counts, **metrics})}
+        )
 
 
 class Method(Strategy):
@@ -129,7 +131,7 @@ class Method(Strategy):
     def fault(self, reply: Message) -> str | None:
         """Say why a reply to a train message must be left out, if it must."""
         if reply.has_error():
-            return reply.error.reason
+            return reply.error.reason or "it failed"
         examples = number(reply.content, EXAMPLES, math.nan)
         if not 0 < examples < math.inf:
             return f"its count of examples is {examples}"
@@ -155,6 +157,6 @@ class Method(Strategy):
         config: ConfigRecord | None = None,
         kind: str = MessageType.TRAIN,
     ) -> Message:
-        own = content.config_records.get("config", {})
+        own = content.config_records.get("config", ConfigRecord())
         content["config"] = ConfigRecord({**(config or {}), **own, "server-round": server_round})
         return Message(content, node, kind, group_id=str(server_round))

@@ -39,7 +39,8 @@ def unpack(content: RecordDict, name: str = "arrays") -> Weights:
 
 def number(content: RecordDict, name: str, default: float | None = None) -> float:
     """Return a number from any of the content's config or metric records."""
-    for record in (*content.config_records.values(), *content.metric_records.values()):
+    records: list[Any] = [*content.config_records.values(), *content.metric_records.values()]
+    for record in records:
         if isinstance(value := record.get(name), int | float):
             return value
     if default is None:

@@ -36,8 +36,8 @@ def relevance(own: NDArray[Any], others: NDArray[Any], temperature: float) -> ND
     """Return the softmax of the cosines between one gradient and the rows of `others`."""
     lengths = np.linalg.norm(others, axis=1) * np.linalg.norm(own)
     logits = others @ own / np.maximum(lengths, 1e-12) / temperature
-    shares: NDArray[Any] = np.exp(logits - logits.max())
-    return shares / float(shares.sum())
+    shares = np.exp(logits - logits.max())
+    return np.asarray(shares / float(shares.sum()))
 
 
 class RelevanceClient(RelayClient):

@@ -1,14 +1,17 @@
 """Plug-ins that tests name as `odd_parts:...`."""
 
+import json
 import os
 import random
 from pathlib import Path
 
 import numpy as np
 from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
+from helpers import wait_until
 from torch import nn
 
 import fedcond
+from fedcond_app.storage.files import write_bytes
 
 
 def with_batch_norm(shape, classes):
@@ -44,6 +47,22 @@ class Dying(fedcond.FedAvg):
     Client = _Dying
 
 
+class Waiting(fedcond.FedAvg):
+    """Says which Ray node and GPU it has, then waits to be told to go."""
+
+    class Params(fedcond.Params):
+        marks: Path
+
+    def __init__(self, federation, **arguments):
+        import ray
+
+        super().__init__(federation, **arguments)
+        node = ray.get_runtime_context().get_node_id()
+        place = {"node": node, "gpus": os.environ["CUDA_VISIBLE_DEVICES"]}
+        write_bytes(self.params.marks / f"{node}.json", json.dumps(place).encode())
+        wait_until((self.params.marks / "go").exists)
+
+
 class Unseeded(fedcond.FedAvg):
     def combine(self, updates):
         return fedcond.average((weights, random.random()) for weights, _ in updates)
@@ -73,3 +92,8 @@ class Shrinking(FlowerFedAvg):
 
     def restore(self, state):
         self.calls = int(state["calls"])
+
+
+class Minimum(fedcond.Combiner):
+    def combine(self, state, query):
+        return query.members.min(axis=1)

@@ -1,0 +1,117 @@
+"""The page of an ensemble run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from experiments.report.page import Page
+from experiments.report.style import add_legend, literal, panels
+from fedcond_app.table import byte_size
+
+_AT_THRESHOLD = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "F1": "f1"}
+_ERROR_COLUMNS = ["MAE", "MAE, 95%", "RMSE", "RMSE, 95%", "worst site MAE", "worst site RMSE"]
+_COST_COLUMNS = ["exchanges", "bytes", "model size", "trees", "µs a row", "what left each site"]
+
+
+def shown_errors(result: Mapping[str, Any]) -> pd.DataFrame:
+    rows = []
+    for row in result["methods"]:
+        cells = {"method": row["method"] + ("" if row["federated"] else " (not federated)")}
+        cells |= {"family": row["family"], "validation MAE": _number(row["validation_mae"])}
+        for name in ("MAE", "RMSE"):
+            key = name.lower()
+            cells[name] = _number(row[key])
+            cells[f"{name}, 95%"] = f"{_number(row[f'{key}_low'])} to {_number(row[f'{key}_high'])}"
+            cells[f"worst site {name}"] = _number(row[f"worst_{key}"])
+        if "f1" in row:
+            cells |= {title: _number(row[key], ".2f") for title, key in _AT_THRESHOLD.items()}
+            cells["MAE above"] = _number(row["mae_above"])
+        cells |= {"exchanges": str(row["exchanges"]), "bytes": byte_size(row["bytes"])}
+        cells |= {"model size": byte_size(row["model_bytes"]), "trees": str(row["trees"])}
+        cells["µs a row"] = f"{row['microseconds_per_row']:.1f}"
+        rows.append(cells | {"what left each site": row["left_each_site"]})
+    return pd.DataFrame(rows)
+
+
+def verdict(result: Mapping[str, Any]) -> str:
+    rows = {row["method"]: row for row in result["methods"] if row["federated"]}
+    chosen = rows[result["chosen"]]
+    why = (
+        "its validation error is least" if result["config"]["choose"] == "auto" else "you chose it"
+    )
+    text = f"Saved {result['chosen']}, because {why}. Its test MAE is {_number(chosen['mae'])}."
+    if better := [name for name, row in rows.items() if row["mae_high"] < chosen["mae_low"]]:
+        return f"{text} On test rows these did better, beyond both intervals: {', '.join(better)}."
+    return f"{text} No federated combiner did better beyond both intervals."
+
+
+def write_ensemble_report(result: Mapping[str, Any], folder: Path) -> Path:
+    page, shown = Page(folder, "fedcond: combining the sites' trees"), shown_errors(result)
+    page.text(verdict(result), *(f"Warning: {warning}." for warning in result["warnings"]))
+    numbers = pd.DataFrame(result["methods"]).drop(columns=["sites", "weights"])
+    page.files("methods", numbers, shown)
+    page.heading("Errors")
+    page.text(
+        f"Errors are on test rows, with bootstrap intervals by {result['bootstrap_unit']}. "
+        "Validation errors flatter the combiners that were fitted on those rows."
+    )
+    page.table(shown[["method", "family", "validation MAE", *_ERROR_COLUMNS]])
+    for row in result["methods"]:
+        if "coverage" in row:
+            page.text(
+                f"{row['method']}: intervals of ± {_number(row['half_width'])} "
+                f"cover {row['coverage']:.1%} of test rows."
+            )
+    page.figure("cost", _error_against_cost(result), "Test MAE with its interval, and its cost.")
+    if "F1" in shown:
+        page.heading(f"At the threshold of {result['config']['threshold']:g}")
+        page.table(shown[["method", *_AT_THRESHOLD, "MAE above"]])
+    page.heading("By site")
+    by_site = pd.DataFrame(
+        {"method": row["method"]}
+        | {
+            f"{site}: {key.upper()}": v
+            for site, own in row["sites"].items()
+            for key, v in own.items()
+        }
+        for row in result["methods"]
+    )
+    formatted = by_site.map(lambda cell: cell if isinstance(cell, str) else _number(cell))
+    page.files("sites", by_site, formatted)
+    page.table(formatted)
+    page.heading("Costs, and what crossed a site's boundary")
+    page.text(
+        "Each combiner is counted as if it ran alone, with the delivery of its model to every "
+        "site. Under all of them a site also sends column summaries, and sums of its errors."
+    )
+    page.table(shown[["method", *_COST_COLUMNS]])
+    return page.write()
+
+
+def _error_against_cost(result: Mapping[str, Any]) -> Figure:
+    rows = sorted(result["methods"], key=lambda row: -row["mae"])
+    figure, (ranking, cost) = panels(["test error", "error against bytes"], height=5)
+    figure.set_figwidth(10)
+    families = list(dict.fromkeys(row["family"] for row in result["methods"]))
+    for place, row in enumerate(rows):
+        colour = f"C{families.index(row['family'])}"
+        ranking.plot([row["mae_low"], row["mae_high"]], [place, place], color=colour)
+        ranking.plot(row["mae"], place, "o", color=colour)
+        cost.plot(row["bytes"] / 1e6, row["mae"], "o", color=colour, label=literal(row["family"]))
+        if row["family"] in ("reference", "trained") or row["method"] == result["chosen"]:
+            point = (row["bytes"] / 1e6, row["mae"])
+            cost.annotate(literal(row["method"]), point, (4, 4), textcoords="offset points", size=8)
+    ranking.set_yticks(range(len(rows)), [literal(row["method"]) for row in rows], fontsize=8)
+    ranking.set_xlabel("MAE")
+    cost.set_xscale("symlog", linthresh=0.1, linscale=0.3)
+    cost.set(xlabel="MB moved", ylabel="MAE")
+    cost.set_xlim(-0.03, 3 * max(0.1, *(row["bytes"] / 1e6 for row in rows)))
+    add_legend(figure)
+    return figure
+
+
+def _number(value: float | None, form: str = "#.3g") -> str:
+    return "undefined" if value is None else format(value, form).removesuffix(".")

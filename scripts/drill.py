@@ -1,0 +1,173 @@
+"""A fault drill: three sites in network namespaces of their own, training Ditto.
+
+One node is killed mid-round, one link is cut and restored, and the SuperLink is killed and the
+run resumed. The run is then replayed in process, with the same clients left out of the same
+rounds, and must give the same bits. Needs Linux, iproute2 and root or user namespaces:
+
+    .ci/loopback-only .venv/bin/python scripts/drill.py
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from flwr.app import Context, Message
+
+from experiments.deployment.kit import ServerConfig, write_kit
+from experiments.launch.offline import flower_environment
+from experiments.launch.processes import Processes
+from fedcond_app.config.check import check_settings
+from fedcond_app.inprocess import run_in_process
+
+SITES = ("a", "b", "c")
+SERVER = "10.77.0.1"  # on a bridge that exists only inside this drill's namespace
+SETTINGS = {"method": "ditto", "statistic": "sketch", "rounds": 12, "eval-every": 12, "timeout": 90}
+STARTED = time.monotonic()
+
+
+def say(text: str) -> None:
+    print(f"{time.monotonic() - STARTED:4.0f} s  {text}", flush=True)
+
+
+def ip(words: str) -> None:
+    subprocess.run(["ip", *words.split()], check=True)
+
+
+def build_network() -> None:
+    if set(psutil.net_if_addrs()) != {"lo"}:
+        sys.exit("run the drill under .ci/loopback-only, so that it touches no real network")
+    subprocess.run(["mount", "-t", "tmpfs", "drill", "/run"], check=True)
+    for words in ("link add hub type bridge", f"addr add {SERVER}/24 dev hub", "link set hub up"):
+        ip(words)
+    for number, site in enumerate(SITES, 2):
+        ip(f"netns add {site}")
+        ip(f"link add to-{site} type veth peer name uplink netns {site}")
+        ip(f"link set to-{site} master hub up")
+        ip(f"-n {site} addr add 10.77.0.{number}/24 dev uplink")
+        ip(f"-n {site} link set uplink up")
+        ip(f"-n {site} link set lo up")
+
+
+def write_data(folder: Path) -> None:
+    folder.mkdir()
+    for seed, site in enumerate(SITES):
+        x = np.random.default_rng(seed).normal(size=(200, 4))
+        np.savez(folder / f"{site}.npz", x=x, y=x[:, seed] > 0)
+
+
+def crash(supervisor: subprocess.Popen[bytes]) -> None:
+    """Kill all that a start script runs, and leave the script to bring it back."""
+    for process in psutil.Process(supervisor.pid).children(recursive=True):
+        process.kill()
+
+
+class Watch:
+    def __init__(self, out: Path) -> None:
+        self._file = out / "result.json"
+
+    @property
+    def result(self) -> dict[str, Any]:
+        return json.loads(self._file.read_text()) if self._file.exists() else {}
+
+    def missed(self, site: str) -> list[int]:
+        return [f["round"] for f in self.result.get("failures", ()) if f["client"] == site]
+
+    def until(self, holds: Callable[[], object]) -> None:
+        deadline = time.monotonic() + 600
+        while not holds():
+            if time.monotonic() > deadline or self.result.get("status") == "failed":
+                sys.exit(f"the drill is stuck: {self.result}")
+            time.sleep(0.2)
+
+    def until_back(self, site: str) -> None:
+        self.until(lambda: self.missed(site) and self.result["round"] > max(self.missed(site)))
+        say(f"site {site} is back, having missed round(s) {self.missed(site)}")
+
+
+def replay(data: Path, out: Path, failures: list[dict[str, Any]], worked: bool) -> dict[str, Any]:
+    """`worked`: whether a site that was left out had trained before its reply was lost."""
+    left_out = {(f["round"], SITES.index(f["client"])) for f in failures}
+
+    def absence(message: Message, context: Context, call: Any) -> Message:
+        key = (int(message.metadata.group_id or 0), context.node_id)
+        if key in left_out:
+            if worked and (key[0] - 1, key[1]) not in left_out:
+                call(message, context)
+            raise ConnectionError("as in the drill")
+        return call(message, context)
+
+    settings = check_settings(SETTINGS | {"dataset": data, "out": out})
+    return run_in_process(settings, mods=[absence])
+
+
+def drill(root: Path) -> None:
+    data, kit, out = root / "data", root / "kit", root / "run"
+    write_data(data)
+    nodes = {s: {"name": s, "data": str(data / f"{s}.npz"), "state": "state"} for s in SITES}
+    write_kit(
+        kit, SITES, SERVER, ServerConfig(listen=SERVER, port=9092, link_port=9093), nodes=nodes
+    )
+    submit = ["fedcond", "deploy", "run", str(kit / "server"), "--out", str(out), "--resume"]
+    submit += [f"{key}={value}" for key, value in SETTINGS.items()]
+    watch, log = Watch(out), root / "drill.log"
+    with Processes(flower_environment(root / "flwr"), root) as processes:
+
+        def start_run() -> subprocess.Popen[bytes]:
+            watch.until(
+                lambda: any(
+                    c.laddr.port == 9092 and c.status == "LISTEN" for c in psutil.net_connections()
+                )
+            )
+            return processes.start(submit, log)
+
+        server = processes.start([kit / "server" / "start.sh"], log)
+        sites = {
+            s: processes.start(["ip", "netns", "exec", s, kit / "sites" / s / "start.sh"], log)
+            for s in SITES
+        }
+        run = start_run()
+        watch.until(lambda: watch.result.get("round", 0) >= 2)
+        time.sleep(2)
+        crash(sites["b"])
+        say("killed site b's node in round 3")
+        watch.until_back("b")
+
+        ip("link set to-c down")
+        say("cut site c's link")
+        watch.until(lambda: watch.missed("c"))
+        ip("link set to-c up")
+        say("restored the link")
+        watch.until_back("c")
+
+        time.sleep(2)
+        crash(server)
+        say(f"killed the SuperLink after round {watch.result['round']}")
+        say(f"the run's command ended with status {run.wait(600)}")
+        say(f"the resumed run ended with status {start_run().wait(900)}")
+    check(
+        watch.result,
+        [replay(data, root / f"replay{w}", watch.result["failures"], w) for w in (False, True)],
+    )
+
+
+def check(result: dict[str, Any], replays: list[dict[str, Any]]) -> None:
+    same = {"the server's model": result["model_sha256"] == replays[0]["model_sha256"]}
+    for place, site in enumerate(SITES):
+        hashes = [replayed["clients"][place]["model_sha256"] for replayed in replays]
+        same[f"site {site}'s Ditto model"] = result["clients"][place]["model_sha256"] in hashes
+    for name, agrees in same.items():
+        say(f"{name} {'equals' if agrees else 'DIFFERS FROM'} the replay's")
+    sys.exit(not all(same.values()))
+
+
+if __name__ == "__main__":
+    build_network()
+    with tempfile.TemporaryDirectory() as scratch:
+        drill(Path(scratch))

@@ -1,0 +1,124 @@
+"""The one interface behind which every way of combining stands."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from strategies.core.method import Params
+from strategies.core.protocols import Store
+from strategies.core.weights import Weights
+from strategies.ensemble.trees import Array, Growth, predictions, tree_count
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Standardised features with NaN for gaps, and labels."""
+
+    x: Array
+    y: Array
+
+
+@dataclass(frozen=True)
+class SiteData:
+    """What a combiner may use at a site. The test rows are not here, so they can fit nothing."""
+
+    train: Rows
+    validation: Rows
+    store: Store
+    growth: Growth
+    simulated: bool
+
+
+@dataclass(frozen=True)
+class Committee:
+    """What a combiner may use at the server. Lists are in the order of `sites`."""
+
+    sites: Sequence[str]
+    samples: Array
+    models: tuple[bytes, ...]
+    centroids: Array
+    measurements: Sequence[Weights]  # what `measure` returned at each site
+    # One exchange: a request to some sites (None: all), and what `answer` returned there.
+    ask: Callable[[Weights, Sequence[int] | None], list[Weights]]
+    growth: Growth = field(default_factory=Growth)
+    seed: int = 0
+
+    def total(self, name: str) -> Array:
+        return np.asarray(sum(own[name] for own in self.measurements))
+
+
+@dataclass(frozen=True)
+class Combination:
+    """A fitted combiner: arrays, and XGBoost models."""
+
+    state: Weights
+    models: tuple[bytes, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.models)) + sum(array.nbytes for array in self.state.values())
+
+
+@dataclass(frozen=True)
+class Query:
+    """Rows to predict, with each model's predictions as a column. A new site has no number."""
+
+    x: Array
+    members: Array
+    site: int | None
+
+
+class Combiner:
+    """Subclasses write `fit`, and whichever of the other steps they need."""
+
+    Params: ClassVar[type[Params]] = Params
+    family: ClassVar[str] = "plug-in"
+    sends: ClassVar[str] = "its model"  # what crosses a site's boundary, for the report
+    uses_site_models: ClassVar[bool] = True
+    federated: ClassVar[bool] = True
+
+    def __init__(self, **arguments: Any) -> None:
+        self.params: Any = self.Params(**arguments)
+
+    def check(self, sites: Sequence[str]) -> None:
+        """Raise `ValueError` before any training if the arguments do not suit these sites."""
+
+    def measure(self, members: Array, labels: Array, centre: float, spread: float) -> Weights:
+        """At a site: sum up the models' predictions on validation rows, in one shared pass.
+
+        `centre` and `spread` are those of all sites' training labels.
+        """
+        return {}
+
+    def answer(self, site: SiteData, request: Weights) -> Weights:
+        """At a site: answer `Committee.ask`."""
+        raise NotImplementedError
+
+    def fit(self, committee: Committee) -> Combination:
+        """At the server."""
+        return Combination({}, committee.models)
+
+    def combine(self, state: Weights, query: Query) -> Array:
+        """Anywhere: predict. By default with `state["weights"]`, or else the plain mean."""
+        blend: Array = np.average(query.members, axis=1, weights=state.get("weights"))
+        return blend
+
+    def half_width(self, state: Weights) -> float | None:
+        """Return the reach of a prediction interval, if this combiner gives one."""
+        return None
+
+    def trees(self, combination: Combination) -> int:
+        return sum(map(tree_count, combination.models))
+
+    def predict(self, combination: Combination, x: Array, site: int | None = None) -> Array:
+        members = predictions(combination.models, x) if combination.models else x[:, :0]
+        return self.combine(combination.state, Query(x, members, site))
+
+
+def weighted(committee: Committee, weights: Array) -> Combination:
+    """Return a weighted mean. Models without weight are left out."""
+    used = np.flatnonzero(weights)
+    state = {"weights": weights[used] / weights.sum(), "sites": used}
+    return Combination(state, tuple(committee.models[place] for place in used))

@@ -1,0 +1,72 @@
+"""XGBoost models as bytes in its own binary JSON, so that nothing is pickled."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Growth:
+    """How every model of a run grows."""
+
+    trees: int = 100
+    depth: int = 4
+    rate: float = 0.1
+    bins: int = 64
+
+
+def grow(x: Array, y: Array, growth: Growth, trees: int = 0, onto: bytes = b"") -> bytes:
+    import xgboost
+
+    parameters = {"max_depth": growth.depth, "eta": growth.rate, "max_bin": growth.bins}
+    booster = xgboost.train(
+        {**parameters, "nthread": 1, "tree_method": "hist"},
+        xgboost.DMatrix(x, y, nthread=1),
+        trees or growth.trees,
+        xgb_model=bytearray(onto) if onto else None,
+    )
+    return bytes(booster.save_raw("ubj"))
+
+
+def predictions(models: Sequence[bytes], x: Array) -> Array:
+    """Return a column for each model."""
+    return np.stack([_loaded(model).inplace_predict(x) for model in models], axis=1).astype(float)
+
+
+def tree_count(model: bytes) -> int:
+    return int(_loaded(model).num_boosted_rounds())
+
+
+def bag(models: Sequence[bytes]) -> bytes:
+    """Put all trees into one model, with leaves scaled so that it predicts the models' mean."""
+    learners = [json.loads(_loaded(model).save_raw("json")) for model in models]
+    parts = [own["learner"]["gradient_booster"]["model"] for own in learners]
+    trees = [tree for part in parts for tree in part["trees"]]
+    for place, tree in enumerate(trees):
+        nodes = zip(tree["split_conditions"], tree["left_children"], strict=True)
+        tree["split_conditions"] = [v / len(models) if left < 0 else v for v, left in nodes]
+        tree["id"] = place
+    parts[0] |= {"trees": trees, "tree_info": [0] * len(trees)}
+    parts[0]["iteration_indptr"] = list(range(len(trees) + 1))
+    parts[0]["gbtree_model_param"]["num_trees"] = str(len(trees))
+    heads = [own["learner"]["learner_model_param"] for own in learners]
+    heads[0]["base_score"] = str(np.mean([float(h["base_score"].strip("[]")) for h in heads]))
+    return bytes(_loaded(json.dumps(learners[0]).encode()).save_raw("ubj"))
+
+
+def as_array(model: bytes) -> Array:
+    return np.frombuffer(model, dtype=np.uint8)
+
+
+@lru_cache(maxsize=64)
+def _loaded(model: bytes) -> Any:
+    import xgboost
+
+    return xgboost.Booster({"nthread": 1}, model_file=bytearray(model))

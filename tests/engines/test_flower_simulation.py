@@ -1,0 +1,158 @@
+"""Real `flwr run`s on Ray."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import (
+    FEDCOND,
+    ROOT,
+    SMALL,
+    command,
+    has_reached,
+    invoke,
+    outcome,
+    pairs,
+    result_in,
+    wait_until,
+)
+
+from experiments.launch.offline import private_environment
+from experiments.launch.processes import Processes, free_ports
+from fedcond_app.errors import InputError
+
+PIP_INSTALL = [
+    sys.executable,
+    "-m",
+    "pip",
+    "install",
+    "--no-deps",
+    "--no-build-isolation",
+    "--no-index",
+]
+WITH_ODD_PARTS = {"PYTHONPATH": str(ROOT / "tests" / "support")}
+
+
+def packets_with_no_route():
+    names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    return int(counts[names.index("OutNoRoutes")])
+
+
+def bare_flwr_run(app, scratch, *options, **variables):
+    """Let `flwr run` start its own SuperLink, and end that afterwards."""
+    (port,) = free_ports(1)
+    variables |= private_environment(scratch) | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port)}
+    with Processes(variables, scratch) as processes:
+        run = processes.start(["flwr", "run", app, "--stream", *options], scratch / "log")
+        wait_until(lambda: processes.watch() or run.poll() is not None, patience=600)
+    return (scratch / "log").read_text()
+
+
+@pytest.fixture
+def scratch():
+    """A short path, which Ray's sockets need."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+def test_one_seed_gives_the_same_bits_on_1_and_2_workers_and_under_a_bare_flwr_run(train, scratch):
+    settings = {"method": "conditional-sketch", "clients": 40, "rounds": 2, "fraction_train": 0.9}
+    config = " ".join(f"{key.replace('_', '-')}={value!r}" for key, value in settings.items())
+    log = bare_flwr_run(ROOT, scratch, "--run-config", f'{config} out="{scratch}/run"')
+    assert "conditional-sketch" in log
+    settings |= {"model": "cnn", "lr": 0.01, "samples_per_client": 0}
+    one, two = (outcome(train(**settings, workers=workers)) for workers in (1, 2))
+    assert one == two == outcome(result_in(scratch / "run"))
+
+
+def test_an_installed_plug_in_runs_on_both_engines_and_contacts_nobody(tmp_path):
+    command("--target", tmp_path / "site", ROOT / "examples" / "plugin", program=PIP_INSTALL)
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    parts = ["method=mixture", "method-args=own-share=0.25", "statistic=label-shares"]
+    parts += ["model=dropout-mlp", "shift=label-offset", "shift-args={step = 3}"]
+    command("run", *pairs(SMALL), *parts, "--out", "here", env=env)
+    before = packets_with_no_route() if os.environ.get("LOOPBACK_ONLY") else None
+    command(
+        "run", *pairs(SMALL), *parts, "--out", "there", "--engine", "flwr", "--nodes", 3, env=env
+    )
+    assert outcome(result_in("here")) == outcome(result_in("there"))
+    assert before is None or packets_with_no_route() == before
+    assert (
+        "own-share='2'"
+        in command("run", "method=mixture", 'method-args=own-share="2"', status=2, env=env).stderr
+    )
+
+
+def test_ctrl_c_leaves_no_process_and_the_run_resumes_on_another_engine(train, tmp_path):
+    settings = SMALL | {"method": "dac", "rounds": 40}
+    arguments = ["run", *pairs(settings), "--out", tmp_path / "run", "--engine", "flwr"]
+    with subprocess.Popen([*FEDCOND, *arguments, "--workers", "1"]) as launcher:
+        wait_until(lambda: has_reached(tmp_path / "run", 2))
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        assert "raylet" in {process.name() for process in family}
+        launcher.send_signal(signal.SIGINT)
+    assert launcher.returncode == 130
+    assert [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []
+    assert result_in(tmp_path / "run")["status"] == "interrupted"
+    assert outcome(train(**settings, out=tmp_path / "run", resume=True)) == outcome(
+        train(**settings)
+    )
+
+
+def test_a_dead_ray_actor_fails_the_run_clearly():
+    arguments = ["method=odd_parts:Dying", "--engine", "flwr", "--workers", 1, "--out", "run"]
+    done = command("run", *pairs(SMALL), *arguments, status=1, env=WITH_ODD_PARTS)
+    assert "a Ray worker failed" in done.stderr
+    assert result_in("run")["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("option", "count", "named"), [("--gpus-per-node", 64, "GPU"), ("--cpus-per-node", 6400, "CPU")]
+)
+def test_resources_that_are_not_there_are_named(option, count, named):
+    with pytest.raises(InputError, match=f"asks for {count} {named}"):
+        invoke("run", "--engine", "flwr", option, count)
+
+
+def test_a_wheel_and_a_git_url_install_a_whole_product(train, tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-C", source]
+    for words in ("init", "add .", "commit -m all"):
+        command(*words.split(), program=git)
+    command("wheel", *PIP_INSTALL[4:], "--wheel-dir", "dist", source, program=PIP_INSTALL[:3])
+    command("--target", "from-wheel", *Path("dist").glob("*.whl"), program=PIP_INSTALL)
+    command("--target", "from-git", f"git+{source.as_uri()}", program=PIP_INSTALL)
+    shutil.rmtree(source)
+
+    def contents(site):
+        files = (f for f in Path(site).rglob("*") if f.suffix in (".py", ".toml"))
+        return {file.relative_to(site): file.read_bytes() for file in files}
+
+    assert contents("from-wheel") == contents("from-git")
+    assert Path("experiments/sweeps/reference.toml") in contents("from-wheel")
+    env, installed = {"PYTHONPATH": str(tmp_path / "from-wheel")}, ["from-wheel/bin/fedcond"]
+    where = command(
+        "import fedcond_app as a; print(a.__file__)", program=[sys.executable, "-c"], env=env
+    )
+    assert "from-wheel" in where.stdout
+    for engine in ("inprocess", "flwr"):
+        arguments = ["method=ifca", "--engine", engine, "--workers", 1, "--out", engine]
+        command("run", *pairs(SMALL), *arguments, program=installed, env=env)
+        assert outcome(result_in(engine)) == outcome(train(method="ifca"))
+
+
+@pytest.mark.parametrize("module", ["conditioned", "clustered"])
+def test_the_ordinary_flower_apps_learn_both_labellings(scratch, module):
+    app = shutil.copytree(ROOT / "examples" / "flower-app", scratch / "app")
+    project = app / "pyproject.toml"
+    project.write_text(project.read_text().replace('"conditioned:', f'"{module}:'))
+    log = bare_flwr_run(app, scratch, "--run-config", "rounds=12")
+    # One model for both nodes could not pass one half.
+    assert float(log.split("final accuracy: ")[1].split()[0]) > 0.8
