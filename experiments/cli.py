@@ -166,6 +166,23 @@ def ensemble(
 
 
 @app.command()
+def bench(
+    pairs: Pairs = None,
+    *,
+    suites: Annotated[str, Option(help="Of speed, sweep, scale, memory, partition.")] = "",
+    repeats: Annotated[int, Option(min=1)] = 3,
+    device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
+    pfl_python: Annotated[Path | None, Option(help="The Python that has Apple's pfl.")] = None,
+    out: Out = None,
+) -> None:
+    """Time fedcond beside stock Flower, pfl and a bare PyTorch loop."""
+    from experiments.commands.arguments import gather
+    from experiments.commands.bench import bench_command
+
+    bench_command({"device": device} | gather(pairs, None, out=out), suites, repeats, pfl_python)
+
+
+@app.command()
 def settings(
     *, ensemble: Annotated[bool, Option("--ensemble", help="Those of `ensemble`.")] = False
 ) -> None:

@@ -9,7 +9,8 @@ from task import accuracy, load_data, make_net
 
 import fedcond
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 def client_half(message: Message, context: Context) -> fedcond.Client:

@@ -9,7 +9,8 @@ from task import accuracy, load_data, make_net
 
 import fedcond  # +
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 def received_net(message: Message, context: Context) -> torch.nn.Module:

@@ -4,7 +4,8 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,25 +74,32 @@ def run_app(
     folder: RunFolder,
     on_round: Callable[[int], None] = lambda _: None,
 ) -> None:
+    try:
+        with own_superlink() as (processes, scratch, is_up):
+            app, options = (
+                write_app(scratch / "app", config, package),
+                ["--federation-config", federation],
+            )
+            submit(processes, app, "own", scratch / "run.log", options, on_round, is_up)
+    except BaseException as error:
+        _close_the_books(folder, error)
+        raise
+
+
+@contextmanager
+def own_superlink() -> Iterator[tuple[Processes, Path, Callable[[], bool]]]:
+    """Yield the processes, the folder and a health check of a SuperLink whose name is `own`."""
     with tempfile.TemporaryDirectory(dir=scratch_root(), ignore_cleanup_errors=True) as name:
         scratch, port = Path(name), free_ports(1)[0]
         variables = private_environment(scratch, own_ray=not os.environ.get("RAY_ADDRESS"))
         (home := Path(variables["FLWR_HOME"])).mkdir()
         connection = f'[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
         (home / "config.toml").write_text(connection)
-        app = write_app(scratch / "app", config, package)
         command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
-        command += ["--port", str(port)]
-        try:
-            with Processes(variables, scratch) as processes:
-                link = processes.start(command, scratch / "superlink.log")
-                wait_for_port(port, link, scratch / "superlink.log")
-                options = ["--federation-config", federation]
-                log = scratch / "run.log"
-                submit(processes, app, "own", log, options, on_round, lambda: link.poll() is None)
-        except BaseException as error:
-            _close_the_books(folder, error)
-            raise
+        with Processes(variables, scratch) as processes:
+            link = processes.start([*command, "--port", str(port)], scratch / "superlink.log")
+            wait_for_port(port, link, scratch / "superlink.log")
+            yield processes, scratch, lambda: link.poll() is None
 
 
 def _close_the_books(folder: RunFolder, error: BaseException) -> None:

@@ -32,12 +32,17 @@ clientapp = "fedcond_client:app"
 """
 
 
-def write_app(folder: Path, config: Mapping[str, Any], package: str = "fedcond_app") -> Path:
+def write_app(
+    folder: Path,
+    config: Mapping[str, Any],
+    package: str = "fedcond_app",
+    attribute: str = "{side}_app.app",
+) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     lines = "".join(f"{key} = {inline_toml(value)}\n" for key, value in config.items())
     (folder / "pyproject.toml").write_text(_PROJECT + lines, encoding="utf-8")
     for side in ("server", "client"):
-        code = f"from {package} import {side}_app\n\napp = {side}_app.app\n"
+        code = f"from {package} import {side}_app\n\napp = {attribute.format(side=side)}\n"
         (folder / f"fedcond_{side}.py").write_text(code)
     return folder
 

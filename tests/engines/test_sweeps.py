@@ -102,13 +102,13 @@ def test_a_sweep_records_failures_and_runs_only_what_is_new(train):
 
 def test_a_two_node_cluster_loses_a_node_and_no_trial(train, tmp_path):
     (port,) = free_ports(1)
-    address, marks = f"127.0.0.1:{port}", tmp_path / "marks"
+    address, marks = f"127.0.0.2:{port}", tmp_path / "marks"
     marks.mkdir()
     arguments = {"marks": str(marks)}
     write_sweep(
         methods=[{"method": "odd_parts:Waiting", "method-args": arguments, "label": "w"}], seeds=3
     )
-    start = ["ray", "start", "--block", "--node-ip-address", "127.0.0.1", "--num-cpus", "1"]
+    start = ["ray", "start", "--block", "--num-cpus", "1"]
     start += [
         "--object-store-memory",
         "80000000",
@@ -122,13 +122,19 @@ def test_a_two_node_cluster_loses_a_node_and_no_trial(train, tmp_path):
         variables = private_environment(scratch) | SUPPORT | {"RAY_health_check_period_ms": "500"}
         with Processes(variables, scratch) as processes:
 
-            def node(log, *options):
-                child = processes.start([*start, "--num-gpus", "1", *options], scratch / log)
-                wait_until(lambda: "Ray runtime started" in (scratch / log).read_text())
+            def node(host, *options):
+                log = scratch / f"{host}.log"
+                own = ["--num-gpus", "1", "--node-ip-address", host, *options]
+                # Ray starts a second node only in cluster mode. Both have loopback addresses.
+                child = processes.start(
+                    ["env", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1", *start, *own], log
+                )
+                wait_until(lambda: child.poll() is not None or "runtime started" in log.read_text())
+                assert child.poll() is None, log.read_text()
                 return child
 
-            node("head.log", "--head", "--port", str(port), "--include-dashboard=false")
-            worker = node("worker.log", "--address", address)
+            node("127.0.0.2", "--head", "--port", str(port), "--include-dashboard=false")
+            worker = node("127.0.0.3", "--address", address)
             sweep = [*FEDCOND, "sweep", "sweep.toml", "--address", address, "--out", "study"]
             refused = subprocess.run(
                 [*sweep, "--gpus-per-trial", "2"], env=processes.variables, capture_output=True
@@ -137,7 +143,7 @@ def test_a_two_node_cluster_loses_a_node_and_no_trial(train, tmp_path):
             with subprocess.Popen(
                 [*sweep, "--gpus-per-trial", "0.5"], env=processes.variables
             ) as driver:
-                wait_until(lambda: len(list(marks.glob("*.json"))) == 2)
+                wait_until(lambda: driver.poll() or len(list(marks.glob("*.json"))) == 2)
                 places = [json.loads(mark.read_text()) for mark in marks.glob("*.json")]
                 processes.end(worker)
                 (marks / "go").touch()

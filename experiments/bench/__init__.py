@@ -1,0 +1,1 @@
+"""`fedcond bench`: whole processes timed side by side."""

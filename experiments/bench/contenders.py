@@ -1,0 +1,165 @@
+"""Each contender as a whole process, timed from its start to its exit."""
+
+import json
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from experiments.launch.offline import private_environment
+from experiments.launch.processes import Processes, last_lines
+from experiments.launch.simulation import own_superlink
+from experiments.launch.submission import write_app
+from fedcond_app.config.base import inline_toml
+from fedcond_app.config.settings import Settings
+from fedcond_app.data import simulate
+from fedcond_app.errors import RunError
+from fedcond_app.hosting.resident import describe
+from fedcond_app.hosting.threads import usable_cpus
+from fedcond_app.learning.recipe import Recipe
+from fedcond_app.learning.schema import agree
+from fedcond_app.storage.checkpoints import Checkpoints
+from fedcond_app.storage.files import read_json
+
+_PEERS = "experiments.bench.peers"
+_FEDCOND = (sys.executable, "-m", "fedcond")
+
+
+@dataclass
+class Timing:
+    seconds: float
+    accuracy: float | None = None
+    last_round_seconds: float | None = None
+    resident_bytes: dict[int, int] = field(default_factory=dict)  # the most seen, by round
+
+
+class Arena:
+    def __init__(self, scratch: Path, pfl_python: Path | None) -> None:
+        self._scratch, self._pfl_python = scratch, pfl_python
+
+    def ours(self, settings: Settings, _: int = 0, *, watch_memory: bool = False) -> Timing:
+        out = self._new_folder()
+        pairs = [f"{key}={value}" for key, value in settings.changed().items()]
+        timing = self._time(
+            [*_FEDCOND, "run", *pairs, "--out", out], {}, out if watch_memory else None
+        )
+        return self._with_result(timing, out)
+
+    def ours_on_flower(self, settings: Settings, cpus: int) -> Timing:
+        out = self._new_folder()
+        app = write_app(self._new_folder(), settings.as_config() | {"out": str(out)})
+        return self._with_result(self._flwr_run(app, settings, usable_cpus() // cpus, cpus), out)
+
+    def our_sweep(self, settings: Settings, trials: int) -> Timing:
+        file = self._new_folder() / "sweep.toml"
+        file.write_text(f"seeds = {trials}\nsettings = {inline_toml(settings.changed())}\n")
+        share = ["--gpus-per-trial", str(1 / usable_cpus())] if settings.device == "cuda" else []
+        return self._time([*_FEDCOND, "sweep", file, *share, "--out", self._new_folder()], {})
+
+    def stock_flower(self, settings: Settings, cpus: int) -> Timing:
+        config = {"workload": str(self._workload(settings))}
+        app = write_app(self._new_folder(), config, f"{_PEERS}.stock_flower", "{side}_app")
+        return self._flwr_run(app, settings, settings.clients, cpus)
+
+    def pfl(self, settings: Settings, cpus: int) -> Timing:
+        script = Path(__file__).parent / "peers" / "pfl_simulator.py"
+        command: list[str | Path] = [self._pfl_python or sys.executable]
+        if (processes := usable_cpus() // cpus) > 1:
+            command += ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+            command += ["--master-addr=127.0.0.1"]
+        variables = {"OMP_NUM_THREADS": str(cpus), "GLOO_SOCKET_IFNAME": "lo"}
+        variables["PFL_PYTORCH_DEVICE"] = settings.device
+        return self._time([*command, script, self._workload(settings)], variables)
+
+    def bare_loop(self, settings: Settings, _: int = 0) -> Timing:
+        arguments = [str(self._workload(settings)), str(usable_cpus())]
+        return self._time([sys.executable, "-m", f"{_PEERS}.bare_loop", *arguments], {})
+
+    def _flwr_run(self, app: Path, settings: Settings, nodes: int, cpus: int) -> Timing:
+        """The SuperLink is up before the clock starts, as it is for all but a user's first run."""
+        gpus = cpus / usable_cpus() if settings.device == "cuda" else 0.0
+        federation = f"num-supernodes={nodes} client-resources-num-cpus={cpus} "
+        federation += f"client-resources-num-gpus={gpus} init-args-num-cpus={usable_cpus()}"
+        with own_superlink() as (processes, _, _):
+            command = [
+                "flwr",
+                "run",
+                str(app),
+                "own",
+                "--stream",
+                "--federation-config",
+                federation,
+            ]
+            return self._follow(processes, command, None)
+
+    def _time(
+        self,
+        command: Sequence[str | Path],
+        variables: Mapping[str, str],
+        watched: Path | None = None,
+    ) -> Timing:
+        with Processes(
+            private_environment(self._scratch) | dict(variables), self._scratch
+        ) as processes:
+            return self._follow(processes, command, watched)
+
+    def _follow(
+        self, processes: Processes, command: Sequence[str | Path], watched: Path | None
+    ) -> Timing:
+        log, timing = self._new_folder() / "log", Timing(0)
+        started = time.perf_counter()
+        child = processes.start(command, log)
+        while watched and child.poll() is None:
+            result = watched / "result.json"
+            done = read_json(result).get("round", -1) if result.exists() else 0
+            resident = psutil.Process(child.pid).memory_info().rss
+            timing.resident_bytes[done] = max(timing.resident_bytes.get(done, 0), resident)
+            time.sleep(0.02)
+        child.wait()
+        timing.seconds = time.perf_counter() - started
+        text = log.read_text(errors="replace")
+        if child.returncode or "Traceback" in text:
+            raise RunError(
+                f"{os.path.basename(command[0])} {command[1]} failed: {last_lines(text)}"
+            )
+        if accuracy := re.search(r"final accuracy: ([\d.]+)", text):
+            timing.accuracy = float(accuracy[1])
+        return timing
+
+    @staticmethod
+    def _with_result(timing: Timing, out: Path) -> Timing:
+        timing.accuracy = read_json(out / "result.json")["summary"]["accuracy"]
+        checkpoints = Checkpoints(out / "checkpoints")
+        last, before = (checkpoints.load(done).progress.seconds for done in checkpoints.rounds())
+        timing.last_round_seconds = last - before
+        return timing
+
+    def _workload(self, settings: Settings) -> Path:
+        """Write the very samples, scaling and start that fedcond uses, for the peers to read."""
+        folder, (_, population) = self._new_folder(), simulate(settings)
+        clients = range(len(population.shares))
+        schema = agree([describe(population, client) for client in clients], standardize=True)
+        for part, samples in (("train", population.train), ("test", population.test)):
+            for name in "xy":
+                np.save(folder / f"{name}_{part}", [getattr(samples(c), name) for c in clients])
+        start = dict(Recipe(settings, schema, "cpu").start)
+        # Our model flattens channels last, and theirs first.
+        by_channel = start["hidden.weight"].reshape(128, -1, len(start["conv2.bias"]))
+        start["hidden.weight"] = by_channel.swapaxes(1, 2).reshape(128, -1)
+        np.savez(folder / "start.npz", allow_pickle=False, **start)
+        scaling: dict[str, Any] = {
+            n: [getattr(f, n) for f in schema.features] for n in ("mean", "scale")
+        }
+        (folder / "workload.json").write_text(json.dumps(settings.as_config() | scaling))
+        return folder
+
+    def _new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch))

@@ -1,0 +1,1 @@
+"""What fedcond is timed against. These scripts read a workload folder, and stand alone."""

@@ -1,0 +1,180 @@
+"""The benchmark's measures, each beside its target."""
+
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from experiments.bench.contenders import Arena, Timing
+from fedcond_app.config import plugins
+from fedcond_app.config.settings import Settings
+from fedcond_app.hosting.threads import usable_cpus
+from partitions.dataset import Dataset
+from partitions.scenarios.dealing import Request
+
+Contender = Callable[[Settings, int], Timing]
+_SWEEP_TRIALS = 24
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return (self.at_least or 0) <= self.value <= (self.at_most or np.inf)
+
+
+@dataclass
+class Bench:
+    arena: Arena
+    settings: Settings
+    repeats: int
+    with_pfl: bool
+    say: Callable[[str], None]
+    timings: dict[str, Any] = field(default_factory=dict)
+
+    def speed(self) -> Iterator[Measure]:
+        arena, settings = self.arena, self.settings
+        tunable: dict[str, Contender] = {"stock Flower": arena.stock_flower}
+        tunable |= {"fedcond under flwr run": arena.ours_on_flower}
+        tunable |= {"pfl": arena.pfl} if self.with_pfl else {}
+        runs: dict[str, Callable[[], Timing]] = {
+            name: partial(run, settings, self._best_cpus(name, run))
+            for name, run in tunable.items()
+        }
+        runs |= {
+            "fedcond run": partial(arena.ours, settings),
+            "the limit": partial(arena.bare_loop, settings),
+        }
+        conditional = ("conditional", "conditional-sketch")
+        runs |= {
+            method: partial(arena.ours, settings.replacing(method=method)) for method in conditional
+        }
+        took = self._medians(runs)
+        ours = took["fedcond run"]
+        yield Measure("fedcond run against stock Flower", took["stock Flower"] / ours, 2.5)
+        on_flower = took["stock Flower"] / took["fedcond under flwr run"]
+        yield Measure("fedcond under flwr run against stock Flower", on_flower, 1.8)
+        if self.with_pfl:
+            yield Measure("fedcond run against pfl", took["pfl"] / ours, 1.3)
+        yield Measure("fedcond run against the limit", took["the limit"] / ours, 0.85)
+        for method in conditional:
+            yield Measure(f"time of {method} over fedavg's", took[method] / ours, at_most=1.05)
+
+    def sweep(self) -> Iterator[Measure]:
+        small = self.settings.replacing(model="cnn-small", clients=20, rounds=5, eval_every=5)
+        cpus = self._best_cpus("a stock trial", self.arena.stock_flower, small)
+        took = self._medians(
+            {
+                "a stock trial": partial(self.arena.stock_flower, small, cpus),
+                "fedcond sweep": partial(self.arena.our_sweep, small, _SWEEP_TRIALS),
+            }
+        )
+        ratio = _SWEEP_TRIALS * took["a stock trial"] / took["fedcond sweep"]
+        yield Measure(f"a sweep of {_SWEEP_TRIALS} against a stock flwr run for each", ratio, 5)
+
+    def scale(self) -> Iterator[Measure]:
+        """Compare second rounds, since start-up would flatter the larger fleet."""
+        each = {}
+        for clients in (100, 1000):
+            settings = self._fleet(clients, 50, rounds=2)
+            name = f"{clients} clients under flwr run"
+            self._medians({name: partial(self.arena.ours_on_flower, settings, 1)})
+            each[clients] = (
+                median(run["last_round_seconds"] for run in self.timings[name]) / clients
+            )
+        yield Measure(
+            "time per client at 1,000 over that at 100", each[1000] / each[100], at_most=1.3
+        )
+
+    def memory(self) -> Iterator[Measure]:
+        for method in ("fedavg", "conditional", "conditional-sketch"):
+            few, many = (
+                max(self._resident(self._fleet(n, 50_000 // n, rounds=1, method=method)).values())
+                for n in (100, 1000)
+            )
+            yield Measure(
+                f"peak memory of {method}, 1,000 over 100 clients", many / few, at_most=1.3
+            )
+        by_round = self._resident(self._fleet(100, 32, rounds=20, method="conditional-sketch"))
+        early, late = (max(by_round.get(r, 0) for r in span) for span in (range(5), range(15, 20)))
+        yield Measure("memory in rounds 16 to 20 over that in 1 to 5", late / early, at_most=1.05)
+
+    def partition(self) -> Iterator[Measure]:
+        costs = {size: _partition_costs(size) for size in (30_000, 300_000)}
+        self.timings["partition: seconds and bytes"] = costs
+        small, large = costs.values()
+        slowest = max(seconds for seconds, _ in large.values())
+        yield Measure(
+            "seconds to partition 300,000 among 1,000 clients, at worst", slowest, at_most=10
+        )
+        for place, name in enumerate(("time", "memory")):
+            growth = max(large[shift][place] / small[shift][place] for shift in small)
+            yield Measure(f"partition {name} on ten times the data, at worst", growth, at_most=12)
+
+    def _fleet(self, clients: int, each: int, rounds: int, **more: Any) -> Settings:
+        sizes = {"clients": clients, "samples_per_client": each, "test_samples_per_client": 10}
+        return self.settings.replacing(**sizes, rounds=rounds, eval_every=rounds, **more)
+
+    def _resident(self, settings: Settings) -> dict[int, int]:
+        timing = self.arena.ours(settings, watch_memory=True)
+        self._note(
+            f"memory of {settings.method}, {settings.clients} x {settings.samples_per_client}",
+            timing,
+        )
+        return timing.resident_bytes
+
+    def _best_cpus(self, name: str, run: Contender, settings: Settings | None = None) -> int:
+        """Find the best number of CPUs for each worker, on a fifth of the rounds."""
+        rounds = max(1, self.settings.rounds // 5)
+        pilot = settings or self.settings.replacing(rounds=rounds, eval_every=rounds)
+        choices = {min(cpus, usable_cpus()) for cpus in (1, 2, 4)}
+        took = {
+            c: self._note(f"pilot: {name}, {c} CPU(s) a worker", run(pilot, c))
+            for c in sorted(choices)
+        }
+        return min(took, key=took.__getitem__)
+
+    def _medians(self, runs: Mapping[str, Callable[[], Timing]]) -> dict[str, float]:
+        """Take turns, so that a slow spell of the machine falls on all alike."""
+        turns = [
+            {name: self._note(name, run()) for name, run in runs.items()}
+            for _ in range(self.repeats)
+        ]
+        return {name: median(turn[name] for turn in turns) for name in runs}
+
+    def _note(self, name: str, timing: Timing) -> float:
+        self.timings.setdefault(name, []).append(vars(timing))
+        accuracy = "" if timing.accuracy is None else f", accuracy {timing.accuracy:.3f}"
+        self.say(f"{name}: {timing.seconds:.1f} s{accuracy}")
+        return timing.seconds
+
+
+def _partition_costs(size: int) -> dict[str, tuple[float, int]]:
+    rng = np.random.default_rng(0)
+    x = rng.integers(256, size=(size, 28, 28, 1), dtype=np.uint8)
+    dataset = Dataset(x, np.arange(size) % 10, tuple("0123456789"))
+    costs = {}
+    for shift in plugins.BUILT_IN["shift"]:
+        count = {"domain": 2, "natural": 1000}.get(shift, 1)
+        owned = replace(
+            dataset, owners=np.arange(size) // 10 % count, owner_names=tuple(map(str, range(count)))
+        )
+        split = partial(plugins.load("shift", shift), owned, Request(clients=1000))
+        tracemalloc.start()
+        split()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        started = time.perf_counter()
+        split()
+        costs[shift] = (time.perf_counter() - started, peak)
+    return costs
