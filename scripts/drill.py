@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,23 +36,26 @@ def say(text: str) -> None:
     print(f"{time.monotonic() - STARTED:4.0f} s  {text}", flush=True)
 
 
-def ip(words: str) -> None:
-    subprocess.run(["ip", *words.split()], check=True)
+def ip(words: str, inside: Sequence[str] = ()) -> None:
+    subprocess.run([*inside, "ip", *words.split()], check=True)
 
 
-def build_network() -> None:
-    if set(psutil.net_if_addrs()) != {"lo"}:
-        sys.exit("run the drill under .ci/loopback-only, so that it touches no real network")
-    subprocess.run(["mount", "-t", "tmpfs", "drill", "/run"], check=True)
+def build_network(processes: Processes, log: Path) -> dict[str, list[str]]:
+    """Return for each site the words that run a command in its namespace."""
     for words in ("link add hub type bridge", f"addr add {SERVER}/24 dev hub", "link set hub up"):
         ip(words)
+    entrances = {}
     for number, site in enumerate(SITES, 2):
-        ip(f"netns add {site}")
-        ip(f"link add to-{site} type veth peer name uplink netns {site}")
+        holder = processes.start(["unshare", "--net", "sleep", "infinity"], log).pid
+        while psutil.Process(holder).name() != "sleep":
+            time.sleep(0.01)
+        entrances[site] = ["nsenter", "--net", f"--target={holder}"]
+        ip(f"link add to-{site} type veth peer name uplink netns {holder}")
         ip(f"link set to-{site} master hub up")
-        ip(f"-n {site} addr add 10.77.0.{number}/24 dev uplink")
-        ip(f"-n {site} link set uplink up")
-        ip(f"-n {site} link set lo up")
+        address = f"addr add 10.77.0.{number}/24 dev uplink"
+        for words in (address, "link set uplink up", "link set lo up"):
+            ip(words, entrances[site])
+    return entrances
 
 
 def write_data(folder: Path) -> None:
@@ -127,10 +130,10 @@ def drill(root: Path) -> None:
             )
             return processes.start(submit, log)
 
+        inside = build_network(processes, log)
         server = processes.start([kit / "server" / "start.sh"], log)
         sites = {
-            s: processes.start(["ip", "netns", "exec", s, kit / "sites" / s / "start.sh"], log)
-            for s in SITES
+            s: processes.start([*inside[s], kit / "sites" / s / "start.sh"], log) for s in SITES
         }
         run = start_run()
         watch.until(lambda: watch.result.get("round", 0) >= 2)
@@ -168,6 +171,7 @@ def check(result: dict[str, Any], replays: list[dict[str, Any]]) -> None:
 
 
 if __name__ == "__main__":
-    build_network()
+    if set(psutil.net_if_addrs()) != {"lo"}:
+        sys.exit("run the drill under .ci/loopback-only, so that it touches no real network")
     with tempfile.TemporaryDirectory() as scratch:
         drill(Path(scratch))
