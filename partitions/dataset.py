@@ -1,6 +1,7 @@
 """Labelled samples, before anyone owns them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,11 @@ class Samples:
     def take(self, rows: Array) -> "Samples":
         groups = None if self.groups is None else self.groups[rows]
         return Samples(self.x[rows], self.y[rows], self.classes, self.columns, groups)
+
+
+def composed(text: str) -> str:
+    """Spell accents one way: macOS stores them as separate characters."""
+    return unicodedata.normalize("NFC", text)
 
 
 def natural_order(names: Iterable[str]) -> tuple[str, ...]:

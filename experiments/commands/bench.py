@@ -45,8 +45,8 @@ _FREE = (
 
 def bench_command(values: Mapping[str, Any], suites: str, repeats: int, pfl: Path | None) -> None:
     names = read_list(suites, "--suites") or SUITES
-    for given, known in ((values, _FREE), (names, SUITES)):
-        if odd := [name for name in given if name not in known]:
+    for asked, known in ((values, _FREE), (names, SUITES)):
+        if odd := [name for name in asked if name not in known]:
             raise InputError(f"bench does not take {odd[0]!r}; {suggestion(odd[0], known)}")
     given = check_settings({**_WORKLOAD, **_FIXED, **values}).anchored()
     if not given.samples_per_client:

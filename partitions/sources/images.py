@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from partitions.dataset import Array, Dataset, encode_names, loose_positions, merge_names
+from partitions.dataset import Array, Dataset, composed, encode_names, loose_positions, merge_names
 from partitions.errors import InputError
 from partitions.sources.limits import require_within_memory_limit
 from partitions.sources.listing import is_test_split, visible
@@ -74,7 +74,7 @@ def read_image_folder(folder: Path, options: ReadOptions) -> Dataset:
 
 def _place(relative: Path) -> tuple[list[str], bool]:
     """Return an image's folders, less the one that names its split, and whether it is a test."""
-    *above, own = relative.parts[:-1] or ("",)
+    *above, own = map(composed, relative.parts[:-1] or ("",))
     names = [name for name in above if is_test_split(name) is None]
     return [*names, own] if own else [], any(is_test_split(name) for name in above)
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from partitions.dataset import composed
+
 # Marks that mean no value even as a label. The others may be a class, such as "none".
 BLANK_LABELS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"})
 BLANKS = BLANK_LABELS | {
@@ -10,6 +12,7 @@ BLANKS = BLANK_LABELS | {
     *("#null!", "#div/0!", "#value!", "#num!", "#ref!", "#nv"),
 }
 
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _GROUPING_SPACE = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'\u2019](?=\d{3}(?!\d))")
 _DECORATION = re.compile(r"^'|[$€£¥]\s*|\s*[$€£¥]")
 _NOTATIONS = {
@@ -23,6 +26,7 @@ _WHOLE = re.compile(r"([+-]?\d+)[.,]0{1,2}|([+-]?\d+)[.,]0{4,}|(0)[.,]000")
 
 
 def to_number(text: str, decimal: str) -> float | None:
+    text = text if text.isascii() else text.translate(_FULL_WIDTH)
     text = _GROUPING_SPACE.sub("", _DECORATION.sub("", text)).replace("\u2212", "-")
     factor = 1
     if text.startswith("(") and text.endswith(")"):  # an accountant's minus
@@ -54,8 +58,14 @@ def decimal_clues(texts: Iterable[str]) -> dict[str, str]:
     return clues
 
 
+def loosely(name: str) -> str:
+    """Return what is left of a name when letter case and a closing period are only slips."""
+    return name.casefold().removesuffix(".")
+
+
 def tidy(text: str) -> str:
     """Spell a name one way: `2.0` as `2`, and any run of spaces as one."""
+    text = text if text.isascii() else composed(text).translate(_FULL_WIDTH)
     if whole := _WHOLE.fullmatch(text):
         return whole[1] or whole[2] or whole[3]
     return " ".join(text.split())

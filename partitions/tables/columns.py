@@ -11,6 +11,7 @@ from partitions.errors import InputError, listing
 from partitions.sources.limits import MOST_CATEGORIES
 from partitions.sources.options import ReadOptions
 from partitions.tables import cells
+from partitions.tables.cells import loosely
 from partitions.tables.sheet import Sheet
 
 _FEWEST_ROWS_TO_CALL_IT_AN_ID = 50
@@ -66,15 +67,17 @@ class ColumnReader:
         return renumbered[codes], [text for text, keep in zip(tidied, kept, strict=True) if keep]
 
     def names(self, place: int, blanks: frozenset[str]) -> tuple[Array, tuple[str, ...]]:
-        """Like `texts`, in natural order, and with letter cases merged into the commonest."""
+        """Like `texts`, in natural order, and with near spellings merged into the commonest."""
         codes, texts = self.texts(place, blanks)
         if not texts:
             return codes, ()
         counts = np.bincount(codes[codes >= 0], minlength=len(texts))
-        spelling = {texts[at].casefold(): texts[at] for at in np.argsort(counts, kind="stable")}
-        if merged := sorted({text for text in texts if spelling[text.casefold()] != text}):
-            warn(f"{self._sheet.source}: read {listing(merged)} as the same names in another case")
-        distinct, names = encode_names([spelling[text.casefold()] for text in texts])
+        spelling = {loosely(texts[at]): texts[at] for at in np.argsort(counts, kind="stable")}
+        if merged := sorted({text for text in texts if spelling[loosely(text)] != text}):
+            warn(
+                f"{self._sheet.source}: read {listing(merged)} as other spellings of a name"
+            )
+        distinct, names = encode_names([spelling[loosely(text)] for text in texts])
         return np.where(codes < 0, -1, distinct[codes]), names
 
     def _distinct(self, place: int) -> tuple[Array, list[str]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from partitions.dataset import Array
+from partitions.dataset import Array, composed
 from partitions.errors import InputError
 from partitions.sources.limits import MOST_COLUMNS, require_within_memory_limit
 from partitions.sources.options import ReadOptions
@@ -37,7 +37,7 @@ class Sheet:
 
 def key_of(name: str) -> str:
     """Return what two spellings of one column's name have in common."""
-    return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
+    return re.sub(r"[\s_-]+", " ", composed(name).casefold()).strip()
 
 
 def read_sheet(path: Path, options: ReadOptions, likely_names: Collection[str]) -> Sheet:

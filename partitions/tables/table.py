@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from partitions.dataset import Array, Dataset
+from partitions.dataset import Array, Dataset, composed
 from partitions.errors import InputError, listing, suggestion
 from partitions.sources.options import ReadOptions
 from partitions.tables import cells
@@ -111,7 +111,7 @@ def _column_names(sheet: Sheet, options: ReadOptions) -> list[str]:
         return [str(at + 1 - first) if first <= at < count else "" for at in range(len(used))]
     names = []
     for at, (heading, column) in enumerate(zip(sheet.names, sheet.columns, strict=True)):
-        name = " ".join(heading.split()).removeprefix("# ")
+        name = " ".join(composed(heading).split()).removeprefix("# ")
         if not name or re.fullmatch(r"Unnamed: \d+|__index_level_\d+__", name):
             name = "" if at == 0 or name or not any(column) else str(at + 1)
         names.append(name)

@@ -19,8 +19,9 @@ def work(folder: str, worker: int, workers: int) -> None:
     x, y = workload.tensors("train", slice(worker, None, workers))
     channels = (len(start["conv1.bias"]), len(start["conv2.bias"]))
     net = cnn(x.shape[1:], len(start["head.bias"]), channels=channels).to(workload.device)
-    net = net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    weights, samples = list(net.parameters()), x.permute(0, 2, 3, 1)
+    net = net.to(memory_format=torch.channels_last)
+    weights: list[torch.Tensor] = list(net.parameters())
+    samples = x.permute(0, 2, 3, 1)
     velocities: list[torch.Tensor | None] = [torch.zeros_like(weight) for weight in weights]
     for _ in range(settings["rounds"] * settings["local-epochs"]):
         for rows in torch.randperm(len(y), device=y.device).split(settings["batch-size"]):
@@ -30,7 +31,7 @@ def work(folder: str, worker: int, workers: int) -> None:
             with torch.no_grad():
                 sgd(
                     weights,
-                    [weight.grad for weight in weights],
+                    [weight.grad for weight in weights if weight.grad is not None],
                     velocities,
                     fused=True,
                     lr=settings["lr"],

@@ -72,7 +72,7 @@ def main(grid: Grid, context: Context) -> None:
     rounds, clients = workload.settings["rounds"], workload.settings["clients"]
 
     class EvaluatingOnce(FedAvg):
-        def configure_evaluate(self, server_round: int, *rest: Any) -> Iterable[Message]:  # type: ignore[override]
+        def configure_evaluate(self, server_round: int, *rest: Any) -> Iterable[Message]:
             return super().configure_evaluate(server_round, *rest) if server_round == rounds else []
 
     strategy = EvaluatingOnce(min_train_nodes=clients, min_available_nodes=clients)
