@@ -42,6 +42,10 @@ def verdict(result: Mapping[str, Any]) -> str:
     why = (
         "its validation error is least" if result["config"]["choose"] == "auto" else "you chose it"
     )
+    if result["config"]["choose"] == "auto" and any(
+        row["validation_mae"] < chosen["validation_mae"] for row in rows.values()
+    ):
+        why += ", leaving aside those that were fitted on the few validation groups"
     text = f"Saved {result['chosen']}, because {why}. Its test MAE is {_number(chosen['mae'])}."
     if better := [name for name, row in rows.items() if row["mae_high"] < chosen["mae_low"]]:
         return f"{text} On test rows these did better, beyond both intervals: {', '.join(better)}."

@@ -89,13 +89,15 @@ class EnsembleSession:
             on_fitted(len(fitted) + len(warnings))
         groups = [int(own["test_groups"]) for own in grown]
         by_group = all(groups) and sum(groups) >= scoring.ENOUGH_GROUPS
-        if any(groups) and not by_group:
+        if few_groups := any(groups) and not by_group:
             warnings.append(
                 f"{sum(groups)} test groups are too few to resample, so the intervals resample "
                 "rows: they hold for these groups only, and are far too narrow for new ones"
             )
         rows = self._score(combiners, fitted, costs, by_group)
-        chosen = self._choose(rows)
+        # On a handful of groups, a combiner that was fitted to them wins without being better.
+        flattered = {name for name, own in combiners.items() if few_groups and own.uses_validation}
+        chosen = self._choose(rows, flattered)
         packed, card = saved.pack([fitted[chosen]]), {"method": chosen, "sites": self._sites}
         saved.save(self._folder, packed, self._settings, schema, **card)
         if self._settings.deployed:
@@ -126,9 +128,7 @@ class EnsembleSession:
             float(np.sqrt(np.average(variances + (means - centre) ** 2, weights=counts))) or 1.0
         )
         packed = saved.pack([Combination({}, models)])
-        names = [
-            name for name, own in combiners.items() if type(own).measure is not Combiner.measure
-        ]
+        names = [name for name, own in combiners.items() if own.uses_validation]
         replies = (
             self._ask("measure", packed, names=names, centre=centre, spread=spread) if names else []
         )
@@ -198,12 +198,13 @@ class EnsembleSession:
             )
         return rows
 
-    def _choose(self, rows: list[dict[str, Any]]) -> str:
+    def _choose(self, rows: list[dict[str, Any]], flattered: set[str]) -> str:
         wanted = self._settings.choose
         errors = {row["method"]: row["validation_mae"] for row in rows if row["federated"]}
         if not errors or wanted not in ("auto", *errors):
             raise RunError(f"there is no fitted combiner to save for choose={wanted}")
-        return str(min(errors, key=errors.__getitem__)) if wanted == "auto" else wanted
+        best: str = min(errors, key=lambda name: (name in flattered, errors[name]))
+        return best if wanted == "auto" else wanted
 
     def _ask(
         self, step: str, arrays: Weights, only: Sequence[int] | None = None, /, **details: Any

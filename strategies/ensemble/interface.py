@@ -82,6 +82,10 @@ class Combiner:
     def __init__(self, **arguments: Any) -> None:
         self.params: Any = self.Params(**arguments)
 
+    @property
+    def uses_validation(self) -> bool:
+        return type(self).measure is not Combiner.measure
+
     def check(self, sites: Sequence[str]) -> None:
         """Raise `ValueError` before any training if the arguments do not suit these sites."""
 

@@ -82,6 +82,16 @@ OWN_TABLE = {"dataset": "wear.csv", "label-column": "wear", "group-column": "too
 OWN_PAIRS = [f"{key}={value}" for key, value in OWN_TABLE.items()]
 
 
+def test_few_groups_keep_a_combiner_fitted_on_them_from_being_chosen(table):
+    table["wear"] += table["tool"] // 3 % 4 / 10
+    for groups, chosen in ((10, "uniform"), (90, "site-bias")):
+        table.assign(tool=np.arange(900) * groups // 900).to_csv("wear.csv", index=False)
+        invoke("ensemble", *OWN_PAIRS, "methods=uniform,site-bias", "--out", f"run{groups}")
+        rows = by_method(f"run{groups}")
+        assert rows["site-bias"]["validation_mae"] < rows["uniform"]["validation_mae"]
+        assert result_in(f"run{groups}")["chosen"] == chosen
+
+
 def test_groups_stay_whole_and_test_labels_fit_nothing(table):
     settings = EnsembleSettings.parse(OWN_TABLE)
     population = simulate_sites(settings)
