@@ -2,7 +2,6 @@
 FROM python:3.11-slim
 
 ARG TORCH=cpu
-ARG TORCH_INDEX=https://download.pytorch.org/whl/${TORCH}
 ARG EXTRAS=embeddings,ensemble
 
 ENV PATH=/opt/fedcond/bin:$PATH \
@@ -12,9 +11,11 @@ ENV PATH=/opt/fedcond/bin:$PATH \
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1 \
     RAY_USAGE_STATS_ENABLED=0
 
+# uv knows where each build of PyTorch is kept.
 # hadolint ignore=DL3013
 RUN python -m venv /opt/fedcond \
-    && pip install --index-url "${TORCH_INDEX}" torch torchvision
+    && pip install uv \
+    && uv pip install --no-cache --python /opt/fedcond --torch-backend "${TORCH}" torch torchvision
 
 COPY . /opt/source
 # hadolint ignore=DL3013

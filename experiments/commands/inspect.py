@@ -45,9 +45,10 @@ def inspect_command(values: Mapping[str, Any]) -> None:
 def _findings(inspection: "Inspection", summary: Mapping[str, Any]) -> list[str]:
     settings, population = inspection.settings, inspection.population
     sizes = [len(share.train) for share in population.shares]
+    span = " to ".join(map(str, sorted({min(sizes), max(sizes)})))
     lines = [
         f"shift={settings.shift}: {settings.clients} training and {settings.unseen_clients} unseen "
-        f"clients of {min(sizes)} to {max(sizes)} samples, in {population.clusters} cluster(s).",
+        f"clients of {span} samples, in {population.clusters} cluster(s).",
         f"Mean Jensen-Shannon distance between label shares: {summary['mean_label_distance']:.2f}.",
     ]
     for name, value in population.facts.items():

@@ -18,9 +18,11 @@ def _with_deviation(row: Any) -> str:
 
 
 def _interval(row: Any, sign: str = "") -> str:
-    return (
-        "-" if math.isnan(row.low) else f"{100 * row.low:{sign}.1f} to {100 * row.high:{sign}.1f}"
-    )
+    """An accuracy's interval is cut to what can be, and so is a difference's (`sign="+"`)."""
+    if math.isnan(row.low):
+        return "-"
+    low, high = max(row.low, -1 if sign else 0), min(row.high, 1)
+    return f"{100 * low:{sign}.1f} to {100 * high:{sign}.1f}"
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {

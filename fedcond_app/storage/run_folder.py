@@ -4,7 +4,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from fedcond_app.config.base import Checked
 from fedcond_app.config.settings import EXECUTION_KEYS
 from fedcond_app.errors import InputError
-from fedcond_app.storage.files import read_json, write_json
+from fedcond_app.storage.files import DamagedError, read_json, write_json
 
 _LOCK = ".lock"
 _MARKS = ("run.json", "result.json", "study.json")
@@ -80,10 +80,13 @@ class RunFolder:
             require_free(self.path)
             return
         before = type(settings).parse(read_json(self.manifest)["settings"]).as_config()
+        decided = before  # what `auto` came to is no change
+        with suppress(DamagedError):
+            decided = before | read_json(self.result).get("config", {})
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in settings.as_config().items()
-            if key not in EXECUTION_KEYS | free and value != before[key]
+            if key not in EXECUTION_KEYS | free and value not in (before[key], decided[key])
         ]
         if changes:
             raise InputError(f"cannot resume with changed settings: {'; '.join(changes)}")

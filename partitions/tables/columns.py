@@ -74,9 +74,7 @@ class ColumnReader:
         counts = np.bincount(codes[codes >= 0], minlength=len(texts))
         spelling = {loosely(texts[at]): texts[at] for at in np.argsort(counts, kind="stable")}
         if merged := sorted({text for text in texts if spelling[loosely(text)] != text}):
-            warn(
-                f"{self._sheet.source}: read {listing(merged)} as other spellings of a name"
-            )
+            warn(f"{self._sheet.source}: read {listing(merged)} as other spellings of a name")
         distinct, names = encode_names([spelling[loosely(text)] for text in texts])
         return np.where(codes < 0, -1, distinct[codes]), names
 
