@@ -93,8 +93,11 @@ class Processes:
 
 
 def _alive(process: psutil.Process) -> bool:
+    """A killed process shows as a zombie while its other threads still hold its files and locks."""
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
     except psutil.Error:
         return False
 
