@@ -169,7 +169,9 @@ def ensemble(
 def bench(
     pairs: Pairs = None,
     *,
-    suites: Annotated[str, Option(help="Of speed, sweep, scale, memory, partition.")] = "",
+    suites: Annotated[
+        str, Option(help="Of speed, conditioning, sweep, scale, memory, partition.")
+    ] = "",
     repeats: Annotated[int, Option(min=1)] = 3,
     device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
     pfl_python: Annotated[Path | None, Option(help="The Python that has Apple's pfl.")] = None,

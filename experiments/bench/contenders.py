@@ -65,7 +65,7 @@ class Arena:
         return self._time([*_FEDCOND, "sweep", file, *share, "--out", self._new_folder()], {})
 
     def stock_flower(self, settings: Settings, cpus: int) -> Timing:
-        config = {"workload": str(self._workload(settings))}
+        config = {"workload": str(self.workload(settings))}
         app = write_app(self._new_folder(), config, f"{_PEERS}.stock_flower", "{side}_app")
         return self._flwr_run(app, settings, settings.clients, cpus)
 
@@ -77,10 +77,10 @@ class Arena:
             command += ["--master-addr=127.0.0.1"]
         variables = {"OMP_NUM_THREADS": str(cpus), "GLOO_SOCKET_IFNAME": "lo"}
         variables["PFL_PYTORCH_DEVICE"] = settings.device
-        return self._time([*command, script, self._workload(settings)], variables)
+        return self._time([*command, script, self.workload(settings)], variables)
 
     def bare_loop(self, settings: Settings, _: int = 0) -> Timing:
-        arguments = [str(self._workload(settings)), str(usable_cpus())]
+        arguments = [str(self.workload(settings)), str(usable_cpus())]
         return self._time([sys.executable, "-m", f"{_PEERS}.bare_loop", *arguments], {})
 
     def _flwr_run(self, app: Path, settings: Settings, nodes: int, cpus: int) -> Timing:
@@ -142,7 +142,7 @@ class Arena:
         timing.last_round_seconds = last - before
         return timing
 
-    def _workload(self, settings: Settings) -> Path:
+    def workload(self, settings: Settings) -> Path:
         """Write the very samples, scaling and start that fedcond uses, for the peers to read."""
         folder, (_, population) = self._new_folder(), simulate(settings)
         clients = range(len(population.shares))

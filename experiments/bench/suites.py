@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from experiments.bench.contenders import Arena, Timing
+from experiments.bench.in_turns import client_seconds
 from fedcond_app.config import plugins
 from fedcond_app.config.settings import Settings
 from fedcond_app.hosting.threads import usable_cpus
@@ -19,6 +20,7 @@ from partitions.scenarios.dealing import Request
 
 Contender = Callable[[Settings, int], Timing]
 _SWEEP_TRIALS = 24
+_CONDITIONAL = ("conditional", "conditional-sketch")
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,9 @@ class Bench:
             "fedcond run": partial(arena.ours, settings),
             "the limit": partial(arena.bare_loop, settings),
         }
-        conditional = ("conditional", "conditional-sketch")
         runs |= {
-            method: partial(arena.ours, settings.replacing(method=method)) for method in conditional
+            method: partial(arena.ours, settings.replacing(method=method))
+            for method in _CONDITIONAL
         }
         took = self._medians(runs)
         ours = took["fedcond run"]
@@ -67,8 +69,15 @@ class Bench:
         if self.with_pfl:
             yield Measure("fedcond run against pfl", took["pfl"] / ours, 1.3)
         yield Measure("fedcond run against the limit", took["the limit"] / ours, 0.85)
-        for method in conditional:
+        for method in _CONDITIONAL:
             yield Measure(f"time of {method} over fedavg's", took[method] / ours, at_most=1.05)
+
+    def conditioning(self) -> Iterator[Measure]:
+        """Whole processes on a shared machine vary by more than the 5% that is in question."""
+        seconds = client_seconds(self.settings, ("fedavg", *_CONDITIONAL))
+        ratios = np.median(seconds[:, 1:] / seconds[:, :1], axis=0).tolist()
+        for method, ratio in zip(_CONDITIONAL, ratios, strict=True):
+            yield Measure(f"a client's time under {method} over fedavg's", ratio, at_most=1.05)
 
     def sweep(self) -> Iterator[Measure]:
         small = self.settings.replacing(model="cnn-small", clients=20, rounds=5, eval_every=5)

@@ -20,7 +20,7 @@ from fedcond_app.storage.files import write_json
 from fedcond_app.storage.run_folder import out_path, require_free
 from partitions.errors import suggestion
 
-SUITES = ("speed", "sweep", "scale", "memory", "partition")
+SUITES = ("speed", "conditioning", "sweep", "scale", "memory", "partition")
 _WORKLOAD = {"dataset": "fashion-mnist", "clients": 100, "samples-per-client": 300, "rounds": 10}
 _FIXED = {
     "method": "fedavg",

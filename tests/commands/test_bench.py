@@ -1,0 +1,49 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import invoke
+
+from experiments.bench.contenders import Arena
+from experiments.bench.peers.plain_cnn import Net, Workload
+from fedcond_app.config.check import check_settings
+from fedcond_app.data import simulate
+from fedcond_app.errors import InputError
+from fedcond_app.hosting.resident import describe
+from fedcond_app.learning.recipe import Recipe
+from fedcond_app.learning.schema import agree
+
+TINY = {"dataset": "digits", "clients": 3, "samples-per-client": 20, "rounds": 2}
+
+
+def test_the_peers_get_our_samples_our_model_and_our_start(tmp_path):
+    settings = check_settings(TINY | {"method": "fedavg", "shift": "iid", "device": "cpu"})
+    workload = Workload(Arena(tmp_path, None).workload(settings))
+    x, y = workload.tensors("train", 1)
+    _, population = simulate(settings)
+    clients = range(len(population.shares))
+    recipe = Recipe(settings, agree([describe(population, c) for c in clients], standardize=True))
+    ours = recipe.learner(population.train(1).x, population.train(1).y)
+    with torch.no_grad():
+        np.testing.assert_allclose(Net(workload.start())(x), ours.logits(recipe.start), atol=1e-5)
+    assert y.tolist() == ours.labels.tolist()
+
+
+def test_a_suite_records_its_measures_beside_their_targets():
+    pairs = [f"{key}={value}" for key, value in TINY.items()]
+    invoke("bench", *pairs, "--suites", "conditioning", "--out", "bench")
+    measures = json.loads(Path("bench/bench.json").read_text())["measures"]
+    assert [(m["at_most"], m["met"]) for m in measures] == [
+        (1.05, m["value"] <= 1.05) for m in measures
+    ]
+    assert len(measures) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [(["--suites", "sped"], "'speed'"), (["method=ditto"], "'method'")]
+)
+def test_what_the_peers_cannot_follow_is_refused(arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        invoke("bench", *arguments)
