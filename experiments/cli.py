@@ -1,5 +1,7 @@
 """The `fedcond` command. Its imports are late, so that help and errors come at once."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -207,6 +209,7 @@ def main() -> None:
     os.environ.setdefault(PLUGIN_PATH, str(Path.cwd()))
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
+    atexit.register(gc.freeze)  # Collecting torch's objects on the way out takes half a second.
     try:
         app()
     except (InputError, RunError) as error:
