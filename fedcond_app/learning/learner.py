@@ -97,6 +97,7 @@ class TorchLearner:
         anchor: Weights | None = None,
         frozen: Collection[str] = (),
         as_round: int | None = None,
+        lr_scale: float = 1.0,
     ) -> Weights:
         load_weights(self.model, weights)
         named = dict(self.model.named_parameters())
@@ -109,7 +110,7 @@ class TorchLearner:
         with self._own_draws(rng):
             for rows in self._batches(self.epochs if epochs is None else epochs, rng):
                 losses.append(self._backward(rows, list(moving.values())))
-                self._step(moving, velocities, anchors, pull)
+                self._step(moving, velocities, anchors, pull, self.lr * lr_scale)
         self.effort.steps += len(losses)
         self.effort.loss = float(torch.stack(losses).mean()) if losses else 0.0
         return read_weights(self.model) | only(frozen, weights)
@@ -179,6 +180,7 @@ class TorchLearner:
         velocities: dict[str, Tensor],
         anchors: dict[str, Tensor],
         pull: float,
+        lr: float,
     ) -> None:
         gradients = {name: p.grad for name, p in moving.items() if p.grad is not None}
         for name, gradient in gradients.items() if pull else ():
@@ -189,7 +191,7 @@ class TorchLearner:
             list(gradients.values()),
             [velocities[name] if self.momentum else None for name in gradients],
             fused=True,
-            lr=self.lr,
+            lr=lr,
             momentum=self.momentum,
             weight_decay=self.weight_decay,
             dampening=0.0,

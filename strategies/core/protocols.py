@@ -45,10 +45,12 @@ class Learner(Protocol):
         anchor: Weights | None = None,
         frozen: Collection[str] = (),
         as_round: int | None = None,
+        lr_scale: float = 1.0,
     ) -> Weights:
         """Run local SGD, adding `pull * (w - anchor)` to each gradient.
 
-        The anchor defaults to `weights`. Batches follow the round, or `as_round`.
+        The anchor defaults to `weights`. Batches follow the round, or `as_round`. The rate is
+        the run's, times `lr_scale`.
         """
 
     def loss(self, weights: Weights) -> float: ...

@@ -1,7 +1,7 @@
 """FedBABU: the head stays frozen while federating; then all is fine-tuned (Oh et al. 2022)."""
 
 from flwr.app import RecordDict
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from strategies.core.body import SharedBody
 from strategies.core.method import Client, Params
@@ -10,6 +10,8 @@ from strategies.core.weights import Weights, unpack, without
 
 class FedBabuParams(Params):
     epochs: PositiveInt = 5
+    # Features grow large under a frozen head, so freeing it at the full rate can wreck the model.
+    lr_scale: PositiveFloat = 0.1
 
 
 class FedBabuClient(Client):
@@ -21,7 +23,8 @@ class FedBabuClient(Client):
         return without(head, self.learner.train(self.learner.start() | weights, frozen=head))
 
     def personalise(self, content: RecordDict) -> Weights:
-        return self.learner.train(self.learner.start() | unpack(content), epochs=self.params.epochs)
+        weights = self.learner.start() | unpack(content)
+        return self.learner.train(weights, epochs=self.params.epochs, lr_scale=self.params.lr_scale)
 
 
 class FedBabu(SharedBody):

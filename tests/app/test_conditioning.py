@@ -164,8 +164,8 @@ def test_local_training_is_pytorchs_sgd_with_the_proximal_term(momentum):
     model = models.cnn_small((3, 8, 8), 4).to(memory_format=torch.channels_last)
     twin, start = copy.deepcopy(model), read_weights(model)
     x, y = torch.randn(16, 3, 8, 8), torch.arange(16) % 4
-    learner = TorchLearner(model, x, y, epochs=3, lr=0.1, momentum=momentum, weight_decay=0.01)
-    trained = learner.train(start, pull=0.7)
+    learner = TorchLearner(model, x, y, epochs=3, lr=0.2, momentum=momentum, weight_decay=0.01)
+    trained = learner.train(start, pull=0.7, lr_scale=0.5)
     optimizer = torch.optim.SGD(twin.parameters(), 0.1, momentum, weight_decay=0.01)
     for _ in range(3):
         optimizer.zero_grad()

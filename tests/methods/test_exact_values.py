@@ -118,9 +118,9 @@ def test_fedper_keeps_heads_private():
 
 
 def test_fedbabu_freezes_the_head_until_the_end():
-    toys = Toys(FedBabu, PAIR, epochs=1)
+    toys = Toys(FedBabu, PAIR, epochs=1, lr_scale=0.5)
     assert values(toys.server) == [2.5, 0, 0]
-    assert toys.personal(1) == [4.25, 3, 3]
+    assert toys.personal(1) == [3.375, 1.5, 1.5]
 
 
 def test_ditto_pulls_a_lasting_model_towards_the_shared_one():

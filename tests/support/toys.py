@@ -38,12 +38,14 @@ class Toy:
     def start(self):
         return model(0)
 
-    def train(self, weights, *, epochs=None, pull=0.0, anchor=None, frozen=(), as_round=None):
+    def train(
+        self, weights, *, epochs=None, pull=0.0, anchor=None, frozen=(), as_round=None, lr_scale=1
+    ):
         anchor, weights = anchor or weights, dict(weights)
         for _ in range(epochs or 1):
             for name in set(NAMES) - set(frozen):
                 w = weights[name]
-                weights[name] = w - (w - self.target + pull * (w - anchor[name])) / 2
+                weights[name] = w - lr_scale * (w - self.target + pull * (w - anchor[name])) / 2
         return weights
 
     def loss(self, weights):
