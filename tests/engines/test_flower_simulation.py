@@ -112,6 +112,18 @@ def test_a_dead_ray_actor_fails_the_run_clearly():
     assert result_in("run")["status"] == "failed"
 
 
+def test_nodes_are_spread_over_logical_gpus(scratch):
+    (marks := scratch / "marks").mkdir()
+    out = scratch / "run"
+    config = f'method="odd_parts:MarkingGpus" rounds=2 device="cpu" out="{out}"'
+    federation = "num-supernodes=2 client-resources-num-cpus=1 client-resources-num-gpus=1.0"
+    federation += " init-args-num-cpus=2 init-args-num-gpus=2"
+    options = ["--run-config", config, "--federation-config", federation]
+    log = bare_flwr_run(ROOT, scratch, *options, GPU_MARKS=str(marks), **WITH_ODD_PARTS)
+    assert sorted(mark.name for mark in marks.iterdir()) == ["0", "1"], log
+    assert result_in(out)["status"] == "completed"
+
+
 @pytest.mark.parametrize(
     ("option", "count", "named"), [("--gpus-per-node", 64, "GPU"), ("--cpus-per-node", 6400, "CPU")]
 )

@@ -63,6 +63,16 @@ class Waiting(fedcond.FedAvg):
         wait_until((self.params.marks / "go").exists)
 
 
+class _MarkingItsGpu(fedcond.Client):
+    def fit(self, weights):
+        Path(os.environ["GPU_MARKS"], os.environ["CUDA_VISIBLE_DEVICES"]).touch()
+        return super().fit(weights)
+
+
+class MarkingGpus(fedcond.FedAvg):
+    Client = _MarkingItsGpu
+
+
 class Unseeded(fedcond.FedAvg):
     def combine(self, updates):
         return fedcond.average((weights, random.random()) for weights, _ in updates)
