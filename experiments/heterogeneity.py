@@ -9,10 +9,9 @@ from sklearn.metrics import silhouette_score
 
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
-from fedcond_app.hosting.resident import describe
+from fedcond_app.hosting.resident import agreed_schema
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.recipe import Recipe
-from fedcond_app.learning.schema import agree
 from partitions.dataset import Array
 from partitions.population import Population
 
@@ -74,7 +73,7 @@ class Inspection:
 def inspect(settings: Settings) -> Inspection:
     settings, population = simulate(settings.anchored())
     clients = range(len(population.shares))
-    schema = agree([describe(population, c) for c in clients], standardize=settings.standardize)
+    schema = agreed_schema(population, settings)
     own = Recipe(settings, schema)
     recipes = {
         name: Recipe(settings.replacing(statistic=name, statistic_args=""), schema)

@@ -22,10 +22,9 @@ from fedcond_app.config.base import inline_toml
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
 from fedcond_app.errors import RunError
-from fedcond_app.hosting.resident import describe
+from fedcond_app.hosting.resident import agreed_schema
 from fedcond_app.hosting.threads import usable_cpus
 from fedcond_app.learning.recipe import Recipe
-from fedcond_app.learning.schema import agree
 from fedcond_app.storage.checkpoints import Checkpoints
 from fedcond_app.storage.files import read_json
 
@@ -146,7 +145,7 @@ class Arena:
         """Write the very samples, scaling and start that fedcond uses, for the peers to read."""
         folder, (_, population) = self._new_folder(), simulate(settings)
         clients = range(len(population.shares))
-        schema = agree([describe(population, client) for client in clients], standardize=True)
+        schema = agreed_schema(population, settings)
         for part, samples in (("train", population.train), ("test", population.test)):
             for name in "xy":
                 np.save(folder / f"{name}_{part}", [getattr(samples(c), name) for c in clients])

@@ -7,10 +7,9 @@ import numpy as np
 
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
-from fedcond_app.hosting.resident import describe
+from fedcond_app.hosting.resident import agreed_schema
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.recipe import Recipe
-from fedcond_app.learning.schema import agree
 from fedcond_app.learning.statistics import scaled
 from partitions.dataset import Array
 
@@ -19,7 +18,7 @@ def client_seconds(settings: Settings, methods: Sequence[str]) -> Array:
     """Return by client and method the time of its statistic and of all its rounds' training."""
     _, population = simulate(settings)
     clients = range(len(population.shares))
-    schema = agree([describe(population, client) for client in clients], standardize=True)
+    schema = agreed_schema(population, settings)
     recipes = [Recipe(settings.replacing(method=method), schema) for method in methods]
     seconds = np.zeros((len(clients), len(methods)))
     with one_thread_each():

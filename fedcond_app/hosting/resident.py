@@ -11,7 +11,7 @@ import numpy as np
 from fedcond_app.config.settings import Settings
 from fedcond_app.errors import InputError
 from fedcond_app.hosting.parcels import Briefing
-from fedcond_app.learning.schema import Description, summarise
+from fedcond_app.learning.schema import Description, Schema, agree, summarise
 from fedcond_app.storage.files import DamagedError, read_arrays, read_json, write_arrays, write_json
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.storage.store import DiskStore
@@ -50,6 +50,12 @@ def describe(population: Population, index: int, fingerprint: str = "") -> Descr
         image_shape=train.x.shape[1:] if train.x.ndim == 4 else None,
         summaries=summarise(train),
     )
+
+
+def agreed_schema(population: Population, settings: Settings) -> Schema:
+    """Return the schema that a run over these clients would agree on."""
+    descriptions = [describe(population, index) for index in range(len(population.shares))]
+    return agree(descriptions, standardize=settings.standardize)
 
 
 class Resident:

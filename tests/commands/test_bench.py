@@ -11,9 +11,8 @@ from experiments.bench.peers.plain_cnn import Net, Workload
 from fedcond_app.config.check import check_settings
 from fedcond_app.data import simulate
 from fedcond_app.errors import InputError
-from fedcond_app.hosting.resident import describe
+from fedcond_app.hosting.resident import agreed_schema
 from fedcond_app.learning.recipe import Recipe
-from fedcond_app.learning.schema import agree
 
 TINY = {"dataset": "digits", "clients": 3, "samples-per-client": 20, "rounds": 2}
 
@@ -23,8 +22,7 @@ def test_the_peers_get_our_samples_our_model_and_our_start(tmp_path):
     workload = Workload(Arena(tmp_path, None).workload(settings))
     x, y = workload.tensors("train", 1)
     _, population = simulate(settings)
-    clients = range(len(population.shares))
-    recipe = Recipe(settings, agree([describe(population, c) for c in clients], standardize=True))
+    recipe = Recipe(settings, agreed_schema(population, settings))
     ours = recipe.learner(population.train(1).x, population.train(1).y)
     with torch.no_grad():
         np.testing.assert_allclose(Net(workload.start())(x), ours.logits(recipe.start), atol=1e-5)
