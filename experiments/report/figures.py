@@ -120,7 +120,7 @@ def oracle_gaps(study: Study) -> Figure | None:
             if not np.isnan(gap):
                 colour = "white" if abs(gap) > 9 else "black"
                 panel.text(
-                    column, row, f"{gap:+.1f}", ha="center", va="center", size=8, color=colour
+                    column, row, f"{gap:+z.1f}", ha="center", va="center", size=8, color=colour
                 )
     return figure
 

@@ -22,7 +22,7 @@ def _interval(row: Any, sign: str = "") -> str:
     if math.isnan(row.low):
         return "-"
     low, high = max(row.low, -1 if sign else 0), min(row.high, 1)
-    return f"{100 * low:{sign}.1f} to {100 * high:{sign}.1f}"
+    return f"{100 * low:{sign}z.1f} to {100 * high:{sign}z.1f}"
 
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -30,7 +30,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "mean (Self, A_last)": ("accuracy", _with_deviation),
     "95% interval": ("accuracy", _interval),
     "unseen": ("unseen_accuracy", _with_deviation),
-    "gap to Oracle": ("oracle_gap", lambda row: f"{100 * row.mean_:+.1f}"),
+    "gap to Oracle": ("oracle_gap", lambda row: f"{100 * row.mean_:+z.1f}"),
     "weighted": ("weighted_accuracy", _percent),
     "worst": ("worst_accuracy", _percent),
     "10th pct.": ("p10_accuracy", _percent),
@@ -63,7 +63,7 @@ def shown_differences(differences: pd.DataFrame) -> pd.DataFrame:
     for row in differences.rename(columns={"mean": "mean_"}).itertuples():
         name = _MEASURE_NAMES[row.measure]
         cells = rows.setdefault((row.case, row.method), {"case": row.case, "method": row.method})
-        cells[f"{name}: difference"] = f"{100 * row.mean_:+.1f}"
+        cells[f"{name}: difference"] = f"{100 * row.mean_:+z.1f}"
         if row.measure == "accuracy":
             cells["95% interval"] = _interval(row, "+")
         cells[f"{name}: wins-losses"] = f"{row.wins}-{row.losses}"

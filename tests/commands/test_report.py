@@ -8,6 +8,7 @@ from helpers import SMALL, invoke
 from scipy import stats
 
 from experiments.report.page import latex, markdown
+from experiments.report.tables import shown_differences
 from experiments.studies.folder import StudyFolder
 from experiments.studies.measures import over_seeds, paired
 from experiments.studies.on_ray import run_trial
@@ -36,6 +37,12 @@ def test_intervals_are_students():
 def test_a_difference_inside_the_noise_is_a_tie(gaps, expected):
     found = paired(np.array(gaps))
     assert (found["verdict"], found["wins"], found["losses"]) == expected
+
+
+def test_a_difference_that_rounds_to_zero_has_no_minus_sign():
+    row = {"case": "a", "method": "b", "measure": "accuracy"} | paired(np.array([-1e-4, -1.1e-4]))
+    shown = shown_differences(pd.DataFrame([row])).iloc[0]
+    assert (shown["mean: difference"], shown["95% interval"]) == ("+0.0", "+0.0 to +0.0")
 
 
 def test_text_stays_text_in_markdown_and_latex():
