@@ -1,1 +1,1 @@
-"""The `fedcond` command: launchers, sweeps, statistics over seeds, and reports."""
+"""What a researcher does with runs: the command, comparisons, sweeps, reports and benchmarks."""

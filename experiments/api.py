@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from experiments.engines import run_on
-from experiments.studies.comparison import Comparison
-from experiments.studies.measures import Study
+from fedcond.errors import InputError
+from fedcond.experiments.engines import run_on
+from fedcond.experiments.studies.comparison import Comparison
+from fedcond.experiments.studies.measures import Study
 from fedcond_app.config.base import kebab
 from fedcond_app.config.check import check_settings
-from fedcond_app.errors import InputError
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.files import as_cell, read_json
 from fedcond_app.storage.run_folder import out_path

@@ -7,9 +7,9 @@ from typing import Any
 from flwr.app import Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
-from experiments.api import merged
+from fedcond.errors import RunError
+from fedcond.experiments.api import merged
 from fedcond_app.config.check import check_settings
-from fedcond_app.errors import RunError
 from fedcond_app.inprocess import run_in_process
 
 _SMALL = {"model": "mlp", "clients": 6, "samples-per-client": 40, "rounds": 3, "eval-every": 3}

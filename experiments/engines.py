@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from fedcond.errors import InputError, RunError, one_line
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError, RunError, one_line
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.checkpoints import Progress
 
@@ -27,7 +27,7 @@ def run_on(
             raise RunError(one_line(error)) from error
     if engine != "flwr":
         raise InputError(f"engine must be 'inprocess' or 'flwr', not {engine!r}")
-    from experiments.launch.simulation import Nodes, run_on_flower
+    from fedcond.experiments.launch.simulation import Nodes, run_on_flower
 
     result = run_on_flower(
         settings, Nodes(workers, cpus, gpus), lambda done: observer.advanced(Progress(round=done))

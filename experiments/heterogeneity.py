@@ -7,13 +7,13 @@ import numpy as np
 from scipy.spatial.distance import cdist, jensenshannon
 from sklearn.metrics import silhouette_score
 
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.population import Population
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
 from fedcond_app.hosting.resident import agreed_schema
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.recipe import Recipe
-from partitions.dataset import Array
-from partitions.population import Population
 
 # Below this silhouette, clusters of statistics overlap too much for unseen clients to find theirs.
 _LEAST_SILHOUETTE = 0.2

@@ -1,15 +1,34 @@
 """Client-conditional federated learning on Flower. These names are the whole public API."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from experiments.api import Result as Result
-    from experiments.api import compare as compare
-    from experiments.api import run as run
-    from experiments.conformance import check_strategy as check_strategy
-    from fedcond_app.errors import InputError as InputError
-    from fedcond_app.errors import RunError as RunError
+    from fedcond.errors import InputError as InputError
+    from fedcond.errors import RunError as RunError
+    from fedcond.experiments.api import Result as Result
+    from fedcond.experiments.api import compare as compare
+    from fedcond.experiments.api import run as run
+    from fedcond.experiments.conformance import check_strategy as check_strategy
+    from fedcond.partitions.dataset import Dataset as Dataset
+    from fedcond.partitions.population import Population as Population
+    from fedcond.partitions.scenarios.dealing import Cluster as Cluster
+    from fedcond.partitions.scenarios.dealing import Request as Request
+    from fedcond.partitions.scenarios.dealing import deal as deal
+    from fedcond.strategies.core.federation import Federation as Federation
+    from fedcond.strategies.core.method import Client as Client
+    from fedcond.strategies.core.method import Method as Method
+    from fedcond.strategies.core.method import Params as Params
+    from fedcond.strategies.core.weights import Weights as Weights
+    from fedcond.strategies.core.weights import average as average
+    from fedcond.strategies.core.weights import to_record as to_record
+    from fedcond.strategies.core.weights import unpack as unpack
+    from fedcond.strategies.ensemble.interface import Combination as Combination
+    from fedcond.strategies.ensemble.interface import Combiner as Combiner
+    from fedcond.strategies.ensemble.interface import Committee as Committee
+    from fedcond.strategies.methods.fedavg import FedAvg as FedAvg
+    from fedcond.strategies.methods.ifca import Ifca as Ifca
     from fedcond_app.learning.conditioning import condition as condition
     from fedcond_app.learning.conditioning import set_vector as set_vector
     from fedcond_app.learning.learner import TorchLearner as TorchLearner
@@ -17,42 +36,28 @@ if TYPE_CHECKING:
     from fedcond_app.learning.statistics import Statistic as Statistic
     from fedcond_app.learning.statistics import eigenvalues as eigenvalues
     from fedcond_app.learning.statistics import sketch as sketch
-    from partitions.dataset import Dataset as Dataset
-    from partitions.population import Population as Population
-    from partitions.scenarios.dealing import Cluster as Cluster
-    from partitions.scenarios.dealing import Request as Request
-    from partitions.scenarios.dealing import deal as deal
-    from strategies.core.federation import Federation as Federation
-    from strategies.core.method import Client as Client
-    from strategies.core.method import Method as Method
-    from strategies.core.method import Params as Params
-    from strategies.core.weights import Weights as Weights
-    from strategies.core.weights import average as average
-    from strategies.core.weights import to_record as to_record
-    from strategies.core.weights import unpack as unpack
-    from strategies.ensemble.interface import Combination as Combination
-    from strategies.ensemble.interface import Combiner as Combiner
-    from strategies.ensemble.interface import Committee as Committee
-    from strategies.methods.fedavg import FedAvg as FedAvg
-    from strategies.methods.ifca import Ifca as Ifca
+
+# A Flower bundle leaves out the links in this folder, and holds what they lead to beside it.
+if not Path(__file__).with_name("strategies").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 # Each is imported on first use, so that a plug-in pays only for what it takes.
 _HOMES = {
-    "experiments.api": "Result compare run",
-    "experiments.conformance": "check_strategy",
-    "fedcond_app.errors": "InputError RunError",
+    "fedcond.experiments.api": "Result compare run",
+    "fedcond.experiments.conformance": "check_strategy",
+    "fedcond.errors": "InputError RunError",
     "fedcond_app.learning.conditioning": "condition set_vector",
     "fedcond_app.learning.learner": "TorchLearner",
     "fedcond_app.learning.statistics": "Evidence Statistic eigenvalues sketch",
-    "partitions.dataset": "Dataset",
-    "partitions.population": "Population",
-    "partitions.scenarios.dealing": "Cluster Request deal",
-    "strategies.core.federation": "Federation",
-    "strategies.core.method": "Client Method Params",
-    "strategies.core.weights": "Weights average to_record unpack",
-    "strategies.ensemble.interface": "Combination Combiner Committee",
-    "strategies.methods.fedavg": "FedAvg",
-    "strategies.methods.ifca": "Ifca",
+    "fedcond.partitions.dataset": "Dataset",
+    "fedcond.partitions.population": "Population",
+    "fedcond.partitions.scenarios.dealing": "Cluster Request deal",
+    "fedcond.strategies.core.federation": "Federation",
+    "fedcond.strategies.core.method": "Client Method Params",
+    "fedcond.strategies.core.weights": "Weights average to_record unpack",
+    "fedcond.strategies.ensemble.interface": "Combination Combiner Committee",
+    "fedcond.strategies.methods.fedavg": "FedAvg",
+    "fedcond.strategies.methods.ifca": "Ifca",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 

@@ -1,5 +1,5 @@
 """`python -m fedcond`."""
 
-from experiments.cli import main
+from fedcond.experiments.commands.cli import main
 
 main()

@@ -5,18 +5,18 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.population import Population
+from fedcond.partitions.scenarios.dealing import Request
+from fedcond.partitions.scenarios.partitioners import by_partitioner
+from fedcond.partitions.sources.joining import join_domains, map_labels
+from fedcond.partitions.sources.named import NAMES, read_named
+from fedcond.partitions.sources.options import ReadOptions
+from fedcond.partitions.sources.reading import read_source, require_classes
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_list, read_table
 from fedcond_app.config.settings import DataSettings, Settings
-from fedcond_app.errors import InputError
-from partitions.dataset import Dataset
-from partitions.population import Population
-from partitions.scenarios.dealing import Request
-from partitions.scenarios.partitioners import by_partitioner
-from partitions.sources.joining import join_domains, map_labels
-from partitions.sources.named import NAMES, read_named
-from partitions.sources.options import ReadOptions
-from partitions.sources.reading import read_source, require_classes
 
 _PARTNERS = {"mnist": "fashion-mnist", "fashion-mnist": "mnist"}
 

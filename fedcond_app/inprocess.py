@@ -8,9 +8,9 @@ from typing import Any
 
 from flwr.clientapp.typing import Mod
 
+from fedcond.errors import InputError
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import InputError
 from fedcond_app.hosting.host import Host
 from fedcond_app.hosting.threads import ThreadTransport, usable_cpus
 from fedcond_app.server.observers import Observer

@@ -8,6 +8,7 @@ from flwr.app import Context
 from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
 
+from fedcond.partitions.spill import spill
 from fedcond_app.config.check import check_settings
 from fedcond_app.config.settings import SITE_COUNT_KEYS, Settings
 from fedcond_app.data import simulate
@@ -20,7 +21,6 @@ from fedcond_app.server.sites import Sites
 from fedcond_app.storage.checkpoints import Progress
 from fedcond_app.storage.run_folder import RunFolder, out_path
 from fedcond_app.table import as_text, result_table
-from partitions.spill import spill
 
 app = ServerApp()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from partitions.dataset import Array, Dataset, Samples
+from fedcond.partitions.dataset import Array, Dataset, Samples
 
 
 @dataclass(frozen=True)

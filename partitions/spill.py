@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from partitions.dataset import Column, Dataset
-from partitions.population import Population, Share
+from fedcond.partitions.dataset import Column, Dataset
+from fedcond.partitions.population import Population, Share
 
 _INDEX = "population.json"
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from partitions.dataset import Array
-from partitions.errors import InputError
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array
 
 
 def hold_out(

@@ -20,9 +20,9 @@ import numpy as np
 import psutil
 from flwr.app import Context, Message
 
-from experiments.deployment.kit import ServerConfig, write_kit
-from experiments.launch.offline import flower_environment
-from experiments.launch.processes import Processes
+from fedcond.experiments.deployment.kit import ServerConfig, write_kit
+from fedcond.experiments.launch.offline import flower_environment
+from fedcond.experiments.launch.processes import Processes
 from fedcond_app.config.check import check_settings
 from fedcond_app.inprocess import run_in_process
 

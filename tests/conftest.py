@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from experiments.launch.offline import QUIET
+from fedcond.experiments.launch.offline import QUIET
 
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -14,21 +14,21 @@ from typing import Any
 import numpy as np
 import psutil
 
-from experiments.launch.offline import private_environment
-from experiments.launch.processes import Processes, last_lines
-from experiments.launch.simulation import own_superlink
-from experiments.launch.submission import write_app
+from fedcond.errors import RunError
+from fedcond.experiments.launch.offline import private_environment
+from fedcond.experiments.launch.processes import Processes, last_lines
+from fedcond.experiments.launch.simulation import own_superlink
+from fedcond.experiments.launch.submission import write_app
 from fedcond_app.config.base import inline_toml
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import RunError
 from fedcond_app.hosting.resident import agreed_schema
 from fedcond_app.hosting.threads import usable_cpus
 from fedcond_app.learning.recipe import Recipe
 from fedcond_app.storage.checkpoints import Checkpoints
 from fedcond_app.storage.files import read_json
 
-_PEERS = "experiments.bench.peers"
+_PEERS = "fedcond.experiments.bench.peers"
 _FEDCOND = (sys.executable, "-m", "fedcond")
 
 

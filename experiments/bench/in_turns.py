@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedcond.partitions.dataset import Array
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
 from fedcond_app.hosting.resident import agreed_schema
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.recipe import Recipe
 from fedcond_app.learning.statistics import scaled
-from partitions.dataset import Array
 
 
 def client_seconds(settings: Settings, methods: Sequence[str]) -> Array:

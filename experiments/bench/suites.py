@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from experiments.bench.contenders import Arena, Timing
-from experiments.bench.in_turns import client_seconds
+from fedcond.experiments.bench.contenders import Arena, Timing
+from fedcond.experiments.bench.in_turns import client_seconds
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.scenarios.dealing import Request
 from fedcond_app.config import plugins
 from fedcond_app.config.settings import Settings
 from fedcond_app.hosting.threads import usable_cpus
-from partitions.dataset import Dataset
-from partitions.scenarios.dealing import Request
 
 Contender = Callable[[Settings, int], Timing]
 _SWEEP_TRIALS = 24

@@ -1,1 +1,1 @@
-"""What each `fedcond` command does. `experiments.cli` imports one only when it runs."""
+"""The `fedcond` command: parsing and printing. `cli` imports a command only when it runs."""

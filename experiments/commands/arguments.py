@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from fedcond.errors import InputError
 from fedcond_app.config.base import kebab, read_toml
-from fedcond_app.errors import InputError
 
 
 def gather(pairs: list[str] | None, config: Path | None, **flags: Any) -> dict[str, Any]:

@@ -9,16 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from experiments.commands import terminal
-from experiments.launch.offline import scratch_root
+from fedcond.errors import InputError, suggestion
+from fedcond.experiments.commands import terminal
+from fedcond.experiments.launch.offline import scratch_root
 from fedcond_app.config.base import read_list
 from fedcond_app.config.check import check_settings
-from fedcond_app.errors import InputError
 from fedcond_app.hosting.threads import usable_cpus
 from fedcond_app.server.results import versions
 from fedcond_app.storage.files import write_json
 from fedcond_app.storage.run_folder import out_path, require_free
-from partitions.errors import suggestion
 
 SUITES = ("speed", "conditioning", "sweep", "scale", "memory", "partition")
 _WORKLOAD = {"dataset": "fashion-mnist", "clients": 100, "samples-per-client": 300, "rounds": 10}
@@ -59,8 +58,8 @@ def bench_command(values: Mapping[str, Any], suites: str, repeats: int, pfl: Pat
     if pfl and not with_pfl:
         raise InputError(f"{pfl} is not a Python that can import pfl and torch")
 
-    from experiments.bench.contenders import Arena
-    from experiments.bench.suites import Bench
+    from fedcond.experiments.bench.contenders import Arena
+    from fedcond.experiments.bench.suites import Bench
     from fedcond_app.learning.machine import device_for
 
     settings = given.replacing(

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from experiments.commands import terminal
-from experiments.commands.run import describe
-from experiments.studies.comparison import Comparison
-from experiments.studies.plan import Trial
+from fedcond.experiments.commands import terminal
+from fedcond.experiments.commands.run import describe
+from fedcond.experiments.studies.comparison import Comparison
+from fedcond.experiments.studies.plan import Trial
 from fedcond_app.config.base import read_list
 from fedcond_app.table import result_table
 
@@ -23,7 +23,7 @@ def compare_command(
             bar.label(f"{trial.method}, seed {trial.seed}")
 
         results = comparison.run(engine, workers, bar, on_trial)
-    from experiments.report.curves import save_curves
+    from fedcond.experiments.report.curves import save_curves
 
     terminal.out.print(result_table(results, describe(comparison.settings.as_config())))
     ignoring = [m for m, runs in results.items() if runs[0].get("server_optimizer", "") is None]

@@ -1,4 +1,4 @@
-"""`fedcond deploy ...`. Its imports are late, like those of `experiments.cli`."""
+"""`fedcond deploy ...`. Its imports are late, like those of `cli`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from experiments.commands.options import Config, Out, Pairs, Resume
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
+from fedcond.experiments.commands.options import Config, Out, Pairs, Resume
 
 app = typer.Typer(help="Run on real sites.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -27,7 +27,7 @@ def init(
     ] = None,
 ) -> None:
     """Write certificates, keys, start scripts and a Compose file."""
-    from experiments.deployment.kit import ServerConfig, write_kit
+    from fedcond.experiments.deployment.kit import ServerConfig, write_kit
     from fedcond_app.config.base import read_list
 
     pairs = [entry.partition("=") for entry in public_key or ()]
@@ -42,7 +42,7 @@ def init(
 @app.command()
 def key(*, out: Annotated[Path, Option(help="A folder for the pair.")] = Path()) -> None:
     """Make a site's key pair. Hand over node.pub, and keep node.key."""
-    from experiments.deployment.keys import write_node_key
+    from fedcond.experiments.deployment.keys import write_node_key
 
     write_node_key(out)
     typer.echo(f"Send {out / 'node.pub'} to the server's operator.")
@@ -51,7 +51,7 @@ def key(*, out: Annotated[Path, Option(help="A folder for the pair.")] = Path())
 @app.command()
 def server(folder: ServerFolder) -> None:
     """Run the server until it is stopped."""
-    from experiments.deployment.roles import run_server
+    from fedcond.experiments.deployment.roles import run_server
 
     run_server(folder, typer.echo)
 
@@ -63,7 +63,7 @@ def site(
     server: Annotated[str | None, Option(help="HOST:PORT, in place of site.toml's.")] = None,
 ) -> None:
     """Run a site's node until it is stopped."""
-    from experiments.deployment.roles import run_site
+    from fedcond.experiments.deployment.roles import run_site
 
     run_site(folder, server, typer.echo)
 
@@ -78,8 +78,8 @@ def run(
     resume: Resume = False,
 ) -> None:
     """Train on the sites of a running server, from the server's machine."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.deployed_run import run_on_server
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.deployed_run import run_on_server
 
     run_on_server(folder, gather(pairs, config, out=out, resume=resume))
 
@@ -89,7 +89,7 @@ def local(
     pairs: Pairs = None, *, config: Config = None, out: Out = None, resume: Resume = False
 ) -> None:
     """Bring a real federation up on this machine, train, and take it down."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.deployed_run import run_locally
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.deployed_run import run_locally
 
     run_locally(gather(pairs, config, out=out, resume=resume))

@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from experiments.commands import terminal
-from experiments.commands.run import conclude
-from experiments.deployment.local import find_sites, local_federation
-from experiments.deployment.roles import require_running, run_on_sites
+from fedcond.errors import InputError
+from fedcond.experiments.commands import terminal
+from fedcond.experiments.commands.run import conclude
+from fedcond.experiments.deployment.local import find_sites, local_federation
+from fedcond.experiments.deployment.roles import require_running, run_on_sites
 from fedcond_app.config.check import check_settings
 from fedcond_app.config.settings import SITE_COUNT_KEYS, SITES, Settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import InputError
 from fedcond_app.storage.run_folder import RunFolder, out_path
 
 

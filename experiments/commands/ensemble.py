@@ -8,10 +8,10 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from experiments.commands import terminal
+from fedcond.errors import InputError
+from fedcond.experiments.commands import terminal
 from fedcond_app.config.settings import SITES
 from fedcond_app.ensemble.settings import EnsembleSettings, check_ensemble
-from fedcond_app.errors import InputError
 from fedcond_app.storage.files import read_json
 from fedcond_app.storage.run_folder import RunFolder, out_path
 
@@ -32,7 +32,7 @@ def ensemble_command(
     folder.admit(settings, resume=False)
     with terminal.progress_bar(len(settings.combiners()), "ensemble", "combiners") as bar:
         _run(settings, folder, engine, workers, server, bar.reach)
-    from experiments.report.ensemble import shown_errors, verdict, write_ensemble_report
+    from fedcond.experiments.report.ensemble import shown_errors, verdict, write_ensemble_report
 
     result = read_json(folder.result)
     shown = shown_errors(result)
@@ -57,12 +57,12 @@ def _run(
     on_fitted: Callable[[int], None],
 ) -> None:
     if server:
-        from experiments.deployment.roles import require_running, run_on_sites
+        from fedcond.experiments.deployment.roles import require_running, run_on_sites
 
         require_running(server)
         run_on_sites(server, settings.as_config(), folder, on_fitted, _APP)
     elif engine == "flwr":
-        from experiments.launch.simulation import Nodes, run_app
+        from fedcond.experiments.launch.simulation import Nodes, run_app
 
         run_app(_APP, settings.as_config(), Nodes(workers).federation_config(), folder, on_fitted)
     else:

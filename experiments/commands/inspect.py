@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from experiments.commands import terminal
+from fedcond.errors import InputError
+from fedcond.experiments.commands import terminal
 from fedcond_app.config.check import check_settings
-from fedcond_app.errors import InputError
 from fedcond_app.storage.files import write_csv, write_json
 from fedcond_app.storage.run_folder import out_path, require_free
 
 if TYPE_CHECKING:
-    from experiments.heterogeneity import Inspection
+    from fedcond.experiments.heterogeneity import Inspection
 
 _CAPTIONS = {
     "samples": "Training images of the first clients, under their own labels.",
@@ -28,7 +28,7 @@ def inspect_command(values: Mapping[str, Any]) -> None:
     folder = out_path(settings.out)
     if not (folder / "inspection.json").exists():
         require_free(folder)
-    from experiments.heterogeneity import inspect
+    from fedcond.experiments.heterogeneity import inspect
 
     inspection = inspect(settings)
     summary = inspection.summary()
@@ -63,8 +63,8 @@ def _findings(inspection: "Inspection", summary: Mapping[str, Any]) -> list[str]
 
 
 def _write_page(inspection: "Inspection", folder: Path, lines: list[str]) -> Path:
-    from experiments.report.inspection import inspection_figures
-    from experiments.report.page import Page
+    from fedcond.experiments.report.inspection import inspection_figures
+    from fedcond.experiments.report.page import Page
 
     population = inspection.population
     names = [share.name for share in population.shares]

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from experiments.commands import terminal
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError, suggestion
+from fedcond.experiments.commands import terminal
 from fedcond_app.storage.files import read_json, write_csv
 from fedcond_app.storage.run_folder import RunFolder, find_model
-from partitions.errors import suggestion
 
 if TYPE_CHECKING:
     from fedcond_app.serving.saved import ClientModel

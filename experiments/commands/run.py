@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from experiments.commands import terminal
-from experiments.engines import run_on
+from fedcond.experiments.commands import terminal
+from fedcond.experiments.engines import run_on
 from fedcond_app.config.check import check_settings
 from fedcond_app.storage.run_folder import out_path
 from fedcond_app.table import result_table
@@ -22,7 +22,7 @@ def run_command(
 
 
 def conclude(result: Mapping[str, Any], folder: Path) -> None:
-    from experiments.report.curves import save_curves
+    from fedcond.experiments.report.curves import save_curves
 
     results = {result["config"]["method"]: [result]}
     terminal.out.print(result_table(results, describe(result["config"])))

@@ -7,13 +7,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from experiments.commands import terminal
-from experiments.engines import run_on
-from experiments.studies.folder import StudyFolder
-from experiments.studies.on_ray import Outcome, run_on_ray, small_files
-from experiments.studies.plan import Resources, Trial, plan, read_sweep
+from fedcond.errors import InputError, RunError
+from fedcond.experiments.commands import terminal
+from fedcond.experiments.engines import run_on
+from fedcond.experiments.studies.folder import StudyFolder
+from fedcond.experiments.studies.on_ray import Outcome, run_on_ray, small_files
+from fedcond.experiments.studies.plan import Resources, Trial, plan, read_sweep
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError, RunError
 from fedcond_app.hosting.threads import usable_cpus
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.run_folder import out_path
@@ -91,7 +91,7 @@ def _through_flower(
 
 
 def _list(trials: Sequence[Trial], folder: StudyFolder, cores: int) -> None:
-    from experiments.studies.estimate import Estimator
+    from fedcond.experiments.studies.estimate import Estimator
 
     estimator, total = Estimator(), 0.0
     left = {trial.id for trial in folder.unfinished(trials)}

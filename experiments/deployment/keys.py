@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.serialization import (
     load_ssh_public_key,
 )
 
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
 from fedcond_app.storage.files import write_bytes
 
 PRIVATE = 0o600

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from experiments.deployment.keys import read_public_key, write_certificates, write_node_key
+from fedcond.errors import InputError
+from fedcond.experiments.deployment.keys import read_public_key, write_certificates, write_node_key
 from fedcond_app.config.base import inline_toml
-from fedcond_app.errors import InputError
 from fedcond_app.storage.files import read_json, write_bytes, write_json
 from fedcond_app.storage.run_folder import require_free
 

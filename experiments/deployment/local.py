@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from experiments.deployment.kit import ServerConfig, write_kit
-from experiments.launch.offline import flower_environment
-from experiments.launch.processes import Processes, free_ports, wait_for_port
-from fedcond_app.errors import InputError
-from partitions.sources.listing import visible
-from partitions.sources.reading import data_files
+from fedcond.errors import InputError
+from fedcond.experiments.deployment.kit import ServerConfig, write_kit
+from fedcond.experiments.launch.offline import flower_environment
+from fedcond.experiments.launch.processes import Processes, free_ports, wait_for_port
+from fedcond.partitions.sources.listing import visible
+from fedcond.partitions.sources.reading import data_files
 
 _FEDCOND = (sys.executable, "-m", "fedcond", "deploy")
 

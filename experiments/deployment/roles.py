@@ -11,12 +11,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from experiments.deployment.kit import CONNECTION, ServerConfig, write_flower_config
-from experiments.launch.offline import flower_environment
-from experiments.launch.processes import Processes, wait_for_port
-from experiments.launch.submission import stop_run, submit, write_app
+from fedcond.errors import InputError, RunError
+from fedcond.experiments.deployment.kit import CONNECTION, ServerConfig, write_flower_config
+from fedcond.experiments.launch.offline import flower_environment
+from fedcond.experiments.launch.processes import Processes, wait_for_port
+from fedcond.experiments.launch.submission import stop_run, submit, write_app
 from fedcond_app.config.base import inline_toml, read_toml, validated
-from fedcond_app.errors import InputError, RunError
 from fedcond_app.hosting.site import Site
 from fedcond_app.storage.files import FORMAT, read_json, write_bytes, write_json
 from fedcond_app.storage.run_folder import RunFolder, locked
@@ -69,7 +69,7 @@ def server_processes(folder: Path) -> Processes:
 
 
 def run_server(folder: Path, say: Callable[[str], None]) -> None:
-    from experiments.deployment.gateway import serve_gateway
+    from fedcond.experiments.deployment.gateway import serve_gateway
 
     folder, config = folder.absolute(), ServerConfig.read(folder)
     with locked(folder), server_processes(folder) as processes:

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import psutil
 
-from fedcond_app.errors import RunError
+from fedcond.errors import RunError
 
 _PR_SET_PDEATHSIG = 1
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from experiments.launch.offline import private_environment, scratch_root
-from experiments.launch.processes import Processes, free_ports, wait_for_port
-from experiments.launch.submission import submit, write_app
+from fedcond.errors import InputError, one_line
+from fedcond.experiments.launch.offline import private_environment, scratch_root
+from fedcond.experiments.launch.processes import Processes, free_ports, wait_for_port
+from fedcond.experiments.launch.submission import submit, write_app
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import InputError, one_line
 from fedcond_app.hosting.threads import usable_cpus
 from fedcond_app.storage.files import read_json, write_json
 from fedcond_app.storage.run_folder import RunFolder, locked, out_path

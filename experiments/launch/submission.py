@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from experiments.launch.processes import Processes, last_lines
+from fedcond.errors import InputError, RunError
+from fedcond.experiments.launch.processes import Processes, last_lines
 from fedcond_app.config.base import inline_toml
-from fedcond_app.errors import InputError, RunError
 from fedcond_app.server.logs import BAD_INPUT, DONE, FAILED, ROUND
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")

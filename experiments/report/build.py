@@ -4,14 +4,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from experiments.report import figures
-from experiments.report.ensemble import write_ensemble_report
-from experiments.report.page import Page
-from experiments.report.tables import shown_differences, shown_summary
-from experiments.studies.measures import Study
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError, suggestion
+from fedcond.experiments.report import figures
+from fedcond.experiments.report.ensemble import write_ensemble_report
+from fedcond.experiments.report.page import Page
+from fedcond.experiments.report.tables import shown_differences, shown_summary
+from fedcond.experiments.studies.measures import Study
 from fedcond_app.storage.files import read_json
-from partitions.errors import suggestion
 
 _FIGURES = {
     "oracle-gaps": (figures.oracle_gaps, "Mean accuracy less the Oracle's on the same seed."),

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from experiments.report.style import add_legend, literal, looks, panels, save
+from fedcond.experiments.report.style import add_legend, literal, looks, panels, save
 
 Results = Mapping[str, Sequence[Mapping[str, Any]]]
 

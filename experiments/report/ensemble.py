@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.report.page import Page
-from experiments.report.style import add_legend, literal, panels
+from fedcond.experiments.report.page import Page
+from fedcond.experiments.report.style import add_legend, literal, panels
 from fedcond_app.table import byte_size
 
 _AT_THRESHOLD = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "F1": "f1"}

@@ -10,9 +10,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from experiments.report.curves import draw_curves
-from experiments.report.style import add_legend, literal, looks, panels
-from experiments.studies.measures import Study
+from fedcond.experiments.report.curves import draw_curves
+from fedcond.experiments.report.style import add_legend, literal, looks, panels
+from fedcond.experiments.studies.measures import Study
 
 _MOST_PANELS = 24
 _FOLLOWS_THE_AXIS = {"seed", "unseen-clients", "eval-every", "test-samples-per-client", "data-dir"}

@@ -5,8 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 
-from experiments.heterogeneity import Inspection
-from experiments.report.style import add_legend, literal, panels
+from fedcond.experiments.heterogeneity import Inspection
+from fedcond.experiments.report.style import add_legend, literal, panels
 
 _MOST_TICKS = 40
 _SHOWN_CLIENTS, _SHOWN_IMAGES = 8, 10

@@ -10,7 +10,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.report.style import save
+from fedcond.experiments.report.style import save
 from fedcond_app.storage.files import write_bytes, write_csv
 
 _TEMPLATE = """<!doctype html>

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from experiments.engines import run_on
-from experiments.studies.folder import StudyFolder
-from experiments.studies.plan import Sweep, Trial, plan
+from fedcond.errors import InputError, RunError
+from fedcond.experiments.engines import run_on
+from fedcond.experiments.studies.folder import StudyFolder
+from fedcond.experiments.studies.plan import Sweep, Trial, plan
 from fedcond_app.config.base import read_table
 from fedcond_app.config.check import check_settings
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import InputError, RunError
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.run_folder import out_path
 

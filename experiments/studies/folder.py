@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from experiments.studies.plan import Trial
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
+from fedcond.experiments.studies.plan import Trial
 from fedcond_app.storage.files import DamagedError, read_json, write_bytes, write_json
 from fedcond_app.storage.run_folder import locked, require_free
 

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from experiments.studies.folder import StudyFolder
-from experiments.studies.plan import Trial
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
+from fedcond.experiments.studies.folder import StudyFolder
+from fedcond.experiments.studies.plan import Trial
 from fedcond_app.storage.files import read_json
 
 KEYS = ["case", "method", "seed"]

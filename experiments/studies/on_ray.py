@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from experiments.launch.offline import environment, private_environment, scratch_root
-from experiments.studies.plan import Resources, Trial
-from fedcond_app.errors import InputError, one_line
+from fedcond.errors import InputError, one_line
+from fedcond.experiments.launch.offline import environment, private_environment, scratch_root
+from fedcond.experiments.studies.plan import Resources, Trial
 
 Outcome = dict[str, bytes] | str  # a trial's files, or why it failed
 

@@ -10,11 +10,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fedcond.errors import InputError, suggestion
 from fedcond_app.config.base import inline_toml, kebab, read_toml, validated
 from fedcond_app.config.check import check_settings
 from fedcond_app.config.settings import EXECUTION_KEYS, Settings
-from fedcond_app.errors import InputError
-from partitions.errors import suggestion
 
 SHIPPED = Path(__file__).parent.parent / "sweeps"
 

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from partitions.errors import InputError, suggestion
+from fedcond.errors import InputError, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedcond.errors import InputError
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError
 
 
 def check_settings(values: Mapping[str, Any]) -> Settings:

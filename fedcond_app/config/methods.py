@@ -6,13 +6,13 @@ from typing import Any
 
 from flwr.serverapp.strategy import Strategy
 
+from fedcond.errors import InputError
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.foreign import Foreign
+from fedcond.strategies.core.method import Method, Params
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table, validated
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError
-from strategies.core.federation import Federation
-from strategies.core.foreign import Foreign
-from strategies.core.method import Method, Params
 
 _PLAIN_STRATEGY = "flwr.serverapp.strategy:FedAvg"
 

@@ -5,15 +5,16 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import entry_points
+from types import ModuleType
 from typing import Any, Literal, get_type_hints
 
 from pydantic import ConfigDict, create_model
 
+from fedcond.errors import InputError, one_line, suggestion
 from fedcond_app.config.base import read_table, validated
-from fedcond_app.errors import one_line
-from partitions.errors import InputError, suggestion
 
 Kind = Literal["method", "statistic", "model", "shift"]
 
@@ -37,7 +38,7 @@ _METHODS = {
 }
 _CLUSTERED = "iid label subclass rotation semantic permutation domain combined"
 BUILT_IN: dict[Kind, dict[str, str]] = {
-    "method": {name: f"strategies.methods.{target}" for name, target in _METHODS.items()},
+    "method": {name: f"fedcond.strategies.methods.{target}" for name, target in _METHODS.items()},
     "statistic": {
         name: f"fedcond_app.learning.statistics:{name.upper()}"
         for name in ("eigenvalues", "sketch")
@@ -47,14 +48,15 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         for name in ("cnn", "cnn-small", "lenet", "resnet", "mlp", "logistic")
     },
     "shift": {
-        **{name: f"partitions.scenarios.clustered:{name}" for name in _CLUSTERED.split()},
-        "dirichlet": "partitions.scenarios.skewed:dirichlet",
-        "quantity": "partitions.scenarios.skewed:quantity",
-        "natural": "partitions.scenarios.natural:natural",
-        "feature-clusters": "partitions.scenarios.feature_clusters:feature_clusters",
+        **{name: f"fedcond.partitions.scenarios.clustered:{name}" for name in _CLUSTERED.split()},
+        "dirichlet": "fedcond.partitions.scenarios.skewed:dirichlet",
+        "quantity": "fedcond.partitions.scenarios.skewed:quantity",
+        "natural": "fedcond.partitions.scenarios.natural:natural",
+        "feature-clusters": "fedcond.partitions.scenarios.feature_clusters:feature_clusters",
     },
 }
 PLUGIN_PATH = "FEDCOND_PLUGIN_PATH"
+_ONCE_TOP_LEVEL = ("strategies.", "partitions.")
 _GROUPS = {"shift": "fedcond.scenarios"}
 
 
@@ -73,13 +75,18 @@ def load(kind: Kind, name: str) -> Any:
     return import_target(locate(kind, name, BUILT_IN[kind]), f"{kind}={name}")
 
 
+def current_name(target: str) -> str:
+    """Return today's spelling of a module of ours that format 1 stored without `fedcond.`."""
+    return f"fedcond.{target}" if target.startswith(_ONCE_TOP_LEVEL) else target
+
+
 def import_target(target: str, setting: str) -> Any:
     module, _, attribute = target.partition(":")
     # Last on the path, where a folder of the user's cannot hide an installed package.
     if (folder := os.environ.get(PLUGIN_PATH)) and folder not in sys.path:
         sys.path.append(folder)
     try:
-        found: Any = importlib.import_module(module)
+        found: Any = _import(module)
         for part in attribute.split("."):
             found = getattr(found, part)
     except Exception as error:
@@ -87,6 +94,17 @@ def import_target(target: str, setting: str) -> Any:
     if not callable(found):
         raise InputError(f"{setting} is neither a class nor a function")
     return found
+
+
+def _import(module: str) -> ModuleType:
+    """The user's own `strategies` or `partitions` package comes before ours."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as missing:
+        if f"{module}.".startswith(f"{missing.name}."):
+            with suppress(ModuleNotFoundError):
+                return importlib.import_module(current_name(module))
+        raise
 
 
 def bound(kind: Kind, name: str, arguments: str, *, positional: int) -> Callable[..., Any]:

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from fedcond.partitions.scenarios.dealing import Request
+from fedcond.partitions.sources.named import NAMES
 from fedcond_app.config.base import Checked
-from partitions.scenarios.dealing import Request
-from partitions.sources.named import NAMES
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=0)]

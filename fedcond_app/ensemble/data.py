@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array, Column, Dataset
+from fedcond.partitions.population import Population
+from fedcond.partitions.randomness import generator
+from fedcond.partitions.scenarios.natural import natural
+from fedcond.partitions.splits import hold_out
 from fedcond_app.data import load_dataset
 from fedcond_app.ensemble.settings import EXAMPLE, EnsembleSettings
-from fedcond_app.errors import InputError
 from fedcond_app.learning.schema import Schema
-from partitions.dataset import Array, Column, Dataset
-from partitions.population import Population
-from partitions.randomness import generator
-from partitions.scenarios.natural import natural
-from partitions.splits import hold_out
 
 
 def simulate_sites(settings: EnsembleSettings) -> Population:

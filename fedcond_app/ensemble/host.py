@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from flwr.app import Message
 
+from fedcond.errors import one_line
+from fedcond.partitions.population import Population
+from fedcond.strategies.core.weights import Weights, prefixed, to_record, unpack
+from fedcond.strategies.ensemble.interface import Rows, SiteData
+from fedcond.strategies.ensemble.trees import as_array, grow, predictions
 from fedcond_app.ensemble import saved, scoring
 from fedcond_app.ensemble.data import tree_inputs, validation_split
 from fedcond_app.ensemble.settings import EnsembleSettings
-from fedcond_app.errors import one_line
 from fedcond_app.hosting.parcels import DESCRIBE, Parcel, failure, text_of, text_record
 from fedcond_app.hosting.resident import describe
 from fedcond_app.learning.schema import Schema
 from fedcond_app.storage.files import read_arrays, write_arrays
 from fedcond_app.storage.run_folder import RunFolder
-from partitions.population import Population
-from strategies.core.weights import Weights, prefixed, to_record, unpack
-from strategies.ensemble.interface import Rows, SiteData
-from strategies.ensemble.trees import as_array, grow, predictions
 
 
 class TreeHost:

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedcond.errors import InputError, suggestion
+from fedcond.strategies.core.weights import Weights, prefixed, under
+from fedcond.strategies.ensemble.interface import Combination
+from fedcond.strategies.ensemble.trees import as_array
 from fedcond_app.ensemble.data import tree_inputs
 from fedcond_app.ensemble.settings import EnsembleSettings
-from fedcond_app.errors import InputError
 from fedcond_app.learning.schema import Schema
 from fedcond_app.serving.inputs import read_inputs
 from fedcond_app.storage.files import read_arrays, read_json, write_arrays, write_json
 from fedcond_app.storage.run_folder import RunFolder
-from partitions.errors import suggestion
-from strategies.core.weights import Weights, prefixed, under
-from strategies.ensemble.interface import Combination
-from strategies.ensemble.trees import as_array
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from partitions.dataset import Array
-from partitions.randomness import generator
-from strategies.core.weights import Weights
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.randomness import generator
+from fedcond.strategies.core.weights import Weights
 
 ENOUGH_GROUPS = 8
 _MOST_BLOCKS, _FEWEST_IN_A_BLOCK = 100, 5

@@ -5,6 +5,7 @@ from functools import partial
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedcond.partitions.spill import spill
 from fedcond_app.ensemble.data import simulate_sites
 from fedcond_app.ensemble.session import EnsembleSession
 from fedcond_app.ensemble.settings import check_ensemble
@@ -13,7 +14,6 @@ from fedcond_app.server.logs import log_end, log_round, logged_failure
 from fedcond_app.server.roster import introduce
 from fedcond_app.server.sites import Sites
 from fedcond_app.storage.run_folder import RunFolder, out_path
-from partitions.spill import spill
 
 app = ServerApp()
 

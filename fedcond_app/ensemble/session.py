@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from flwr.app import Message
 
+from fedcond.errors import InputError, RunError, one_line
+from fedcond.strategies.core.weights import Weights, digest, to_record, under, unpack
+from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee
 from fedcond_app.ensemble import saved, scoring
 from fedcond_app.ensemble.settings import EnsembleSettings
-from fedcond_app.errors import InputError, RunError, one_line
 from fedcond_app.hosting.parcels import Briefing, Parcel, Transport, allow_messages, text_record
 from fedcond_app.learning.schema import Description, Schema, agree
 from fedcond_app.server.results import versions
 from fedcond_app.storage.files import read_json, write_csv, write_json
 from fedcond_app.storage.run_folder import RunFolder
-from strategies.core.weights import Weights, digest, to_record, under, unpack
-from strategies.ensemble.interface import Combination, Combiner, Committee
 
 
 @dataclass

@@ -7,12 +7,12 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from fedcond.errors import InputError
+from fedcond.strategies.ensemble.interface import Combiner
+from fedcond.strategies.ensemble.trees import Growth
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_list, read_table, validated
 from fedcond_app.config.settings import DataSettings, Part, Positive, Rate
-from fedcond_app.errors import InputError
-from strategies.ensemble.interface import Combiner
-from strategies.ensemble.trees import Growth
 
 EXAMPLE = "machines"
 _HOMES = {
@@ -42,7 +42,7 @@ _HOMES = {
     "cyclic": "sequential:Cyclic",
     "distilled": "sequential:Distilled",
 }
-COMBINERS = {name: f"strategies.ensemble.{home}" for name, home in _HOMES.items()}
+COMBINERS = {name: f"fedcond.strategies.ensemble.{home}" for name, home in _HOMES.items()}
 
 
 class EnsembleSettings(DataSettings):

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
+from fedcond.errors import one_line
+from fedcond.partitions.population import Population
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import one_line
 from fedcond_app.hosting.parcels import DESCRIBE, REWIND, Briefing, Parcel, failure, text_record
 from fedcond_app.hosting.resident import Resident
 from fedcond_app.storage.run_folder import RunFolder
-from partitions.population import Population
 
 if TYPE_CHECKING:
     from fedcond_app.hosting.work import Work

@@ -10,14 +10,14 @@ from flwr.app import Context, Message
 from flwr.common import log
 from threadpoolctl import threadpool_limits
 
-from fedcond_app.errors import InputError, one_line
+from fedcond.errors import InputError, one_line
+from fedcond.partitions.population import Population
+from fedcond.partitions.spill import unspill
 from fedcond_app.hosting.envelope import pack_replies, unpack_parcels
 from fedcond_app.hosting.parcels import Briefing, Parcel, allow_messages, failure
 from fedcond_app.hosting.site import Kind, Site
 from fedcond_app.hosting.threads import ThreadTransport
 from fedcond_app.storage.run_folder import RunFolder
-from partitions.population import Population
-from partitions.spill import unspill
 
 
 class Handler(Protocol):

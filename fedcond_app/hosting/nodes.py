@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from fedcond_app.errors import RunError
+from fedcond.errors import RunError
 from fedcond_app.hosting.envelope import pack_parcels, unpack_replies
 from fedcond_app.hosting.parcels import Parcel, failure
 

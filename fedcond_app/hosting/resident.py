@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array, Samples
+from fedcond.partitions.population import Population
+from fedcond.partitions.randomness import generator
+from fedcond.partitions.splits import task_rows
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError
 from fedcond_app.hosting.parcels import Briefing
 from fedcond_app.learning.schema import Description, Schema, agree, summarise
 from fedcond_app.storage.files import DamagedError, read_arrays, read_json, write_arrays, write_json
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.storage.store import DiskStore
-from partitions.dataset import Array, Samples
-from partitions.population import Population
-from partitions.randomness import generator
-from partitions.splits import task_rows
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fedcond.errors import InputError
+from fedcond.partitions.population import Population
+from fedcond.partitions.scenarios.natural import natural
+from fedcond.partitions.spill import is_spilled, spill, unspill
 from fedcond_app.config.base import Checked, kebab
 from fedcond_app.config.settings import DataSettings
 from fedcond_app.data import load_dataset, read_options
-from fedcond_app.errors import InputError
-from partitions.population import Population
-from partitions.scenarios.natural import natural
-from partitions.spill import is_spilled, spill, unspill
 
 # How a site's files are written is its own affair, so its node config may override these.
 OWN_KEYS = (

@@ -10,6 +10,11 @@ from flwr.app import Message, MessageType, MetricRecord, RecordDict
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.population import Population
+from fedcond.partitions.randomness import generator
+from fedcond.strategies.core.method import EXAMPLES
+from fedcond.strategies.core.weights import Weights, digest, to_record
 from fedcond_app.config.settings import Settings
 from fedcond_app.hosting.parcels import STATISTIC, Briefing, text_record
 from fedcond_app.hosting.resident import Resident, TaskData
@@ -21,11 +26,6 @@ from fedcond_app.learning.statistics import scaled
 from fedcond_app.storage.card import Card, Entry
 from fedcond_app.storage.files import write_arrays
 from fedcond_app.storage.run_folder import RunFolder
-from partitions.dataset import Array
-from partitions.population import Population
-from partitions.randomness import generator
-from strategies.core.method import EXAMPLES
-from strategies.core.weights import Weights, digest, to_record
 
 _MOST_OTHERS = 25
 

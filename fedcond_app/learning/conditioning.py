@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from fedcond.errors import InputError, one_line
+from fedcond.partitions.dataset import Array
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError, one_line
 from fedcond_app.learning.machine import device_for, seeded_torch
 from fedcond_app.storage.files import DamagedError, read_arrays, write_arrays
-from partitions.dataset import Array
 
 _ALIASES = {"resnet18": "timm/resnet18.a1_in1k"}
 _BATCH = 128

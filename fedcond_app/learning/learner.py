@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.sgd import sgd
 
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.randomness import generator
+from fedcond.partitions.splits import hold_out
+from fedcond.strategies.core.weights import Weights, only
 from fedcond_app.learning.conditioning import dense_layers, set_vector
 from fedcond_app.learning.machine import seeded_torch
-from partitions.dataset import Array
-from partitions.randomness import generator
-from partitions.splits import hold_out
-from strategies.core.weights import Weights, only
 
 _SCORING_BATCH = 128
 

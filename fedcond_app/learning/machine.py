@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
 
 _GLOBAL_GENERATOR = threading.RLock()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -7,7 +7,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
 
 Shape = tuple[int, ...]
 

@@ -8,20 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedcond.errors import InputError, one_line
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.randomness import generator
+from fedcond.strategies.core.weights import Weights
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
 from fedcond_app.config.methods import choose
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError, one_line
 from fedcond_app.learning.conditioning import condition, set_vector
 from fedcond_app.learning.encoder import encoder_for
 from fedcond_app.learning.learner import TorchLearner, read_weights
 from fedcond_app.learning.machine import device_for, seeded_torch
 from fedcond_app.learning.schema import Schema
 from fedcond_app.learning.statistics import Evidence, Statistic
-from partitions.dataset import Array
-from partitions.randomness import generator
-from strategies.core.weights import Weights
 
 _TABLE_BOUND = 4.0
 

@@ -7,9 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from fedcond_app.errors import InputError
-from partitions.dataset import Array, Samples, loose_positions, merge_names, natural_order, recode
-from partitions.errors import listing
+from fedcond.errors import InputError, listing
+from fedcond.partitions.dataset import (
+    Array,
+    Samples,
+    loose_positions,
+    merge_names,
+    natural_order,
+    recode,
+)
 
 
 class Summary(BaseModel, frozen=True, allow_inf_nan=False):

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from pydantic import BaseModel, PositiveInt
 
-from partitions.dataset import Array
+from fedcond.partitions.dataset import Array
 
 _LOG_FLOOR = 1e-6
 _LARGEST_ENTRY = 32.0  # Larger inputs make local SGD diverge.

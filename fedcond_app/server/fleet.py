@@ -9,12 +9,12 @@ from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from fedcond_app.errors import RunError, one_line
+from fedcond.errors import RunError, one_line
+from fedcond.strategies.core.method import EXAMPLES
+from fedcond.strategies.core.weights import number
 from fedcond_app.hosting.parcels import Briefing, Parcel, Transport
 from fedcond_app.learning.schema import Description
 from fedcond_app.storage.checkpoints import Failure, Progress
-from strategies.core.method import EXAMPLES
-from strategies.core.weights import number
 
 Check = Callable[[Message], str | None]
 

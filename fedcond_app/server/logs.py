@@ -6,7 +6,7 @@ from logging import ERROR, INFO
 
 from flwr.common import log
 
-from fedcond_app.errors import InputError, one_line
+from fedcond.errors import InputError, one_line
 from fedcond_app.storage.run_folder import RunFolder
 
 ROUND = "fedcond: round "

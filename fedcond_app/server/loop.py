@@ -7,7 +7,11 @@ from dataclasses import replace
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
-from fedcond_app.errors import InputError, RunError
+from fedcond.errors import InputError, RunError
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import Method
+from fedcond.strategies.core.protocols import Store
+from fedcond.strategies.core.weights import Weights, from_record, number, to_record, unpack
 from fedcond_app.hosting.parcels import REWIND, STATISTIC, Briefing, Parcel, Transport, text_of
 from fedcond_app.learning.learner import buffer_names, head_names
 from fedcond_app.learning.recipe import Recipe
@@ -19,10 +23,6 @@ from fedcond_app.storage.checkpoints import Checkpoint, Checkpoints, Progress, S
 from fedcond_app.storage.files import DamagedError
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.storage.store import DiskStore
-from strategies.core.federation import Federation
-from strategies.core.method import Method
-from strategies.core.protocols import Store
-from strategies.core.weights import Weights, from_record, number, to_record, unpack
 
 
 def build_method(recipe: Recipe, store: Store, nodes: int, clusters: Sequence[int] = ()) -> Method:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
 from fedcond_app.storage.checkpoints import Progress
 
 

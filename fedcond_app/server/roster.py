@@ -3,13 +3,12 @@
 from flwr.app import Message, RecordDict
 from pydantic import ValidationError
 
+from fedcond.errors import InputError, RunError, listing
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError, RunError
 from fedcond_app.hosting.parcels import DESCRIBE, Briefing, Parcel, Transport, text_of
 from fedcond_app.learning.schema import Description, Schema, agree, require_same_form
 from fedcond_app.storage.files import read_json
 from fedcond_app.storage.run_folder import RunFolder
-from partitions.errors import listing
 
 
 def introduce(transport: Transport, briefing: Briefing, count: int) -> list[Description]:

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from fedcond.errors import RunError, one_line
+from fedcond.strategies.core.weights import digest
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import RunError, one_line
 from fedcond_app.hosting.parcels import Briefing, Transport, allow_messages
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.recipe import Recipe
@@ -18,7 +19,6 @@ from fedcond_app.storage.card import Card, Entry
 from fedcond_app.storage.checkpoints import Progress
 from fedcond_app.storage.files import read_json, write_arrays, write_json
 from fedcond_app.storage.run_folder import RunFolder
-from strategies.core.weights import digest
 
 Meeting = Callable[[Briefing], list[Description]]
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedcond_app.errors import InputError, RunError
+from fedcond.errors import InputError, RunError
+from fedcond.partitions.dataset import natural_order
 from fedcond_app.hosting.nodes import collect, ship
 from fedcond_app.hosting.parcels import DESCRIBE, Briefing, Parcel
 from fedcond_app.learning.schema import Description
 from fedcond_app.server.roster import read_description
-from partitions.dataset import natural_order
 
 _POLL_SECONDS = 0.3
 

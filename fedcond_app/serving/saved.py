@@ -11,8 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedcond.errors import InputError, suggestion
+from fedcond.partitions.dataset import Array
+from fedcond.strategies.core.protocols import MemoryStore
+from fedcond.strategies.core.weights import Weights, to_record
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError
 from fedcond_app.hosting.parcels import allow_messages
 from fedcond_app.learning.conditioning import set_vector
 from fedcond_app.learning.learner import load_weights, predict_logits
@@ -26,10 +29,6 @@ from fedcond_app.storage.checkpoints import Checkpoints
 from fedcond_app.storage.files import read_arrays, write_bytes
 from fedcond_app.storage.run_folder import RunFolder, find_model
 from fedcond_app.storage.store import DiskStore
-from partitions.dataset import Array
-from partitions.errors import suggestion
-from strategies.core.protocols import MemoryStore
-from strategies.core.weights import Weights, to_record
 
 if TYPE_CHECKING:
     import pandas as pd

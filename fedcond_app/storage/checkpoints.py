@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from fedcond.strategies.core.weights import Weights, prefixed, under
 from fedcond_app.learning.statistics import Scaling
 from fedcond_app.storage.files import read_arrays, write_arrays
-from strategies.core.weights import Weights, prefixed, under
 
 _KEPT = 2
 

@@ -15,8 +15,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedcond_app.errors import InputError, RunError
-from partitions.dataset import Array
+from fedcond.errors import InputError, RunError
+from fedcond.partitions.dataset import Array
 
 FORMAT = 1
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")

@@ -10,9 +10,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fedcond.errors import InputError
 from fedcond_app.config.base import Checked
+from fedcond_app.config.plugins import current_name
 from fedcond_app.config.settings import EXECUTION_KEYS
-from fedcond_app.errors import InputError
 from fedcond_app.storage.files import DamagedError, read_json, write_json
 
 _LOCK = ".lock"
@@ -86,7 +87,8 @@ class RunFolder:
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in settings.as_config().items()
-            if key not in EXECUTION_KEYS | free and value not in (before[key], decided[key])
+            if key not in EXECUTION_KEYS | free
+            and _spelled(value) not in map(_spelled, (before[key], decided[key]))
         ]
         if changes:
             raise InputError(f"cannot resume with changed settings: {'; '.join(changes)}")
@@ -122,6 +124,10 @@ class RunFolder:
         self.manifest.unlink()
         self.result.unlink(missing_ok=True)
         shutil.rmtree(self.path if whole else self.path / "clients", ignore_errors=True)
+
+
+def _spelled(value: Any) -> Any:
+    return current_name(value) if isinstance(value, str) else value
 
 
 def find_model(path: Path) -> Path:

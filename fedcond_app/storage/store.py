@@ -4,8 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import quote
 
+from fedcond.strategies.core.weights import Weights
 from fedcond_app.storage.files import read_arrays, write_arrays
-from strategies.core.weights import Weights
 
 
 class DiskStore:

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from partitions.dataset import Dataset
-from partitions.errors import InputError
-from partitions.population import Population
-from partitions.scenarios.dealing import Cluster, Request, deal
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.population import Population
+from fedcond.partitions.scenarios.dealing import Cluster, Request, deal
 
 # Tops against the rest, in Fashion-MNIST's order of classes.
 _FIRST_RULE_OF_TEN = (0, 2, 3, 4, 6)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from partitions.dataset import Array, Dataset
-from partitions.errors import InputError
-from partitions.population import Population, Share
-from partitions.randomness import generator
-from partitions.splits import hold_out
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array, Dataset
+from fedcond.partitions.population import Population, Share
+from fedcond.partitions.randomness import generator
+from fedcond.partitions.splits import hold_out
 
 FEWEST_TRAINING_SAMPLES = 2
 USUAL_TEST_SAMPLES = 100

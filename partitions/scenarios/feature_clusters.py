@@ -13,10 +13,16 @@ from sklearn.mixture import GaussianMixture
 from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_limits
 
-from partitions.dataset import Array, Dataset
-from partitions.errors import InputError
-from partitions.population import Population
-from partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Cluster, Request, deal, pools
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array, Dataset
+from fedcond.partitions.population import Population
+from fedcond.partitions.scenarios.dealing import (
+    FEWEST_TRAINING_SAMPLES,
+    Cluster,
+    Request,
+    deal,
+    pools,
+)
 
 # Clusterings are fitted on this many samples, so that time grows with the data and no faster.
 _MOST_FITTED = 4000

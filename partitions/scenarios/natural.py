@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from partitions.dataset import Array, Dataset
-from partitions.errors import InputError
-from partitions.population import Population, Share
-from partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Request
-from partitions.splits import hold_out
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array, Dataset
+from fedcond.partitions.population import Population, Share
+from fedcond.partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Request
+from fedcond.partitions.splits import hold_out
 
 
 def natural(dataset: Dataset, request: Request, *, unseen: list[str] | None = None) -> Population:

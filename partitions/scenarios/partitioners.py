@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from partitions.dataset import Dataset
-from partitions.errors import InputError
-from partitions.population import Population
-from partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Request, pools
-from partitions.scenarios.skewed import with_matching_tests
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.population import Population
+from fedcond.partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Request, pools
+from fedcond.partitions.scenarios.skewed import with_matching_tests
 
 
 def by_partitioner(

@@ -5,10 +5,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from partitions.dataset import Array, Dataset
-from partitions.errors import InputError
-from partitions.population import Population, Share
-from partitions.scenarios.dealing import Request, pools, require_samples, test_size
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array, Dataset
+from fedcond.partitions.population import Population, Share
+from fedcond.partitions.scenarios.dealing import Request, pools, require_samples, test_size
 
 Concentration = Annotated[float, Field(ge=1e-3)]
 Size = Annotated[int, Field(ge=2)]

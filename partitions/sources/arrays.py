@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from partitions.dataset import Array, Column, Dataset, encode_names
-from partitions.errors import InputError, listing
-from partitions.sources.limits import require_within_memory_limit
+from fedcond.errors import InputError, listing
+from fedcond.partitions.dataset import Array, Column, Dataset, encode_names
+from fedcond.partitions.sources.limits import require_within_memory_limit
 
 _IDX_PARTS = {
     "x_train": (("train",), "images"),

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from partitions.dataset import Dataset, encode_names
-from partitions.errors import InputError, listing
-from partitions.sources import images
-from partitions.sources.limits import require_within_memory_limit
-from partitions.sources.listing import is_test_split
-from partitions.sources.options import ReadOptions
+from fedcond.errors import InputError, listing
+from fedcond.partitions.dataset import Dataset, encode_names
+from fedcond.partitions.sources import images
+from fedcond.partitions.sources.limits import require_within_memory_limit
+from fedcond.partitions.sources.listing import is_test_split
+from fedcond.partitions.sources.options import ReadOptions
 
 NEEDS_EXTRA = "needs flwr-datasets: install fedcond's `datasets` extra"
 
@@ -47,8 +47,8 @@ def read_hub(name: str, options: ReadOptions) -> Dataset:
         column = whole.select(np.flatnonzero(labelled)).select_columns(pictures[:1])
         dataset = _from_images(column, frame, labels.get(label), options)
     else:
-        from partitions.tables.sheet import from_frame
-        from partitions.tables.table import from_sheet
+        from fedcond.partitions.tables.sheet import from_frame
+        from fedcond.partitions.tables.table import from_sheet
 
         dataset = from_sheet(from_frame(frame, f"hf:{name}"), options)
     whole_split = is_test.any() and not is_test.all() and len(is_test) == len(dataset.y)

@@ -9,11 +9,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from partitions.dataset import Array, Dataset, composed, encode_names, loose_positions, merge_names
-from partitions.errors import InputError
-from partitions.sources.limits import require_within_memory_limit
-from partitions.sources.listing import is_test_split, visible
-from partitions.sources.options import ReadOptions
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import (
+    Array,
+    Dataset,
+    composed,
+    encode_names,
+    loose_positions,
+    merge_names,
+)
+from fedcond.partitions.sources.limits import require_within_memory_limit
+from fedcond.partitions.sources.listing import is_test_split, visible
+from fedcond.partitions.sources.options import ReadOptions
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from partitions.dataset import (
+from fedcond.errors import InputError, listing
+from fedcond.partitions.dataset import (
     Array,
     Column,
     Dataset,
@@ -15,8 +16,7 @@ from partitions.dataset import (
     natural_order,
     recode,
 )
-from partitions.errors import InputError, listing
-from partitions.sources.limits import require_within_memory_limit
+from fedcond.partitions.sources.limits import require_within_memory_limit
 
 
 def join_clients(parts: Mapping[str, Dataset]) -> Dataset:

@@ -1,6 +1,6 @@
 """Size limits. Data is held in memory, so what cannot fit is refused before it is read."""
 
-from partitions.errors import InputError
+from fedcond.errors import InputError
 
 MOST_BYTES = 8 * 2**30
 MOST_TEXT_BYTES = 256 * 2**20

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from partitions.dataset import Column, Dataset
-from partitions.errors import InputError
-from partitions.randomness import generator
-from partitions.sources.arrays import from_arrays, holds_idx, read_idx_folder, read_npz
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Column, Dataset
+from fedcond.partitions.randomness import generator
+from fedcond.partitions.sources.arrays import from_arrays, holds_idx, read_idx_folder, read_npz
 
 _TORCHVISION = {
     "mnist": "MNIST",

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from partitions.dataset import Dataset, encode_names
-from partitions.errors import InputError, listing, suggestion
-from partitions.sources import images
-from partitions.sources.arrays import holds_idx, read_idx_folder, read_npz
-from partitions.sources.joining import join, join_clients
-from partitions.sources.limits import MOST_CLASSES
-from partitions.sources.listing import is_test_split, visible
-from partitions.sources.named import NAMES
-from partitions.sources.options import ReadOptions
+from fedcond.errors import InputError, listing, suggestion
+from fedcond.partitions.dataset import Dataset, encode_names
+from fedcond.partitions.sources import images
+from fedcond.partitions.sources.arrays import holds_idx, read_idx_folder, read_npz
+from fedcond.partitions.sources.joining import join, join_clients
+from fedcond.partitions.sources.limits import MOST_CLASSES
+from fedcond.partitions.sources.listing import is_test_split, visible
+from fedcond.partitions.sources.named import NAMES
+from fedcond.partitions.sources.options import ReadOptions
 
 _TABLES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq")
 # Read as tables when named outright, or when a folder holds nothing likelier.
@@ -23,7 +23,7 @@ _NOTES = ("readme", "license", "licence", "notes", "index")
 
 def read_source(source: str, options: ReadOptions) -> Dataset:
     if source.startswith("hf:"):
-        from partitions.sources.hub import read_hub
+        from fedcond.partitions.sources.hub import read_hub
 
         return read_hub(source.removeprefix("hf:"), options)
     path = Path(source).expanduser()
@@ -52,7 +52,7 @@ def _read_file(path: Path, options: ReadOptions) -> Dataset:
         return read_npz(path, labelled=options.labelled)
     if images.is_image(path):
         raise InputError(f"{path} is one image; give a folder with a folder for each class")
-    from partitions.tables.table import read_table  # imports pandas
+    from fedcond.partitions.tables.table import read_table  # imports pandas
 
     return read_table(path, options)
 

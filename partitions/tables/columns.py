@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from partitions.dataset import Array, Column, encode_names
-from partitions.errors import InputError, listing
-from partitions.sources.limits import MOST_CATEGORIES
-from partitions.sources.options import ReadOptions
-from partitions.tables import cells
-from partitions.tables.cells import loosely
-from partitions.tables.sheet import Sheet
+from fedcond.errors import InputError, listing
+from fedcond.partitions.dataset import Array, Column, encode_names
+from fedcond.partitions.sources.limits import MOST_CATEGORIES
+from fedcond.partitions.sources.options import ReadOptions
+from fedcond.partitions.tables import cells
+from fedcond.partitions.tables.cells import loosely
+from fedcond.partitions.tables.sheet import Sheet
 
 _FEWEST_ROWS_TO_CALL_IT_AN_ID = 50
 

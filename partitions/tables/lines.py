@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from partitions.errors import InputError
-from partitions.sources.limits import MOST_TEXT_BYTES, require_within_memory_limit
+from fedcond.errors import InputError
+from fedcond.partitions.sources.limits import MOST_TEXT_BYTES, require_within_memory_limit
 
 # The comma comes late, because beside any of the others it is likelier a decimal mark.
 _DELIMITERS = ("\t", ";", "|", ",")

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from partitions.dataset import Array, composed
-from partitions.errors import InputError
-from partitions.sources.limits import MOST_COLUMNS, require_within_memory_limit
-from partitions.sources.options import ReadOptions
-from partitions.tables.cells import is_number, is_word
-from partitions.tables.lines import Row, read_rows
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array, composed
+from fedcond.partitions.sources.limits import MOST_COLUMNS, require_within_memory_limit
+from fedcond.partitions.sources.options import ReadOptions
+from fedcond.partitions.tables.cells import is_number, is_word
+from fedcond.partitions.tables.lines import Row, read_rows
 
 _LONGEST_PREAMBLE = 30
 _LOOKAHEAD = 200

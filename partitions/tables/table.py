@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from partitions.dataset import Array, Dataset, composed
-from partitions.errors import InputError, listing, suggestion
-from partitions.sources.options import ReadOptions
-from partitions.tables import cells
-from partitions.tables.columns import ColumnReader, warn
-from partitions.tables.sheet import Sheet, key_of, read_sheet
+from fedcond.errors import InputError, listing, suggestion
+from fedcond.partitions.dataset import Array, Dataset, composed
+from fedcond.partitions.sources.options import ReadOptions
+from fedcond.partitions.tables import cells
+from fedcond.partitions.tables.columns import ColumnReader, warn
+from fedcond.partitions.tables.sheet import Sheet, key_of, read_sheet
 
 USUAL_LABELS = ("label", "labels", "class", "target", "y")
 _MOST_FRACTIONAL_CLASSES = 20

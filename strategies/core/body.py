@@ -4,8 +4,8 @@ from typing import Any
 
 from flwr.app import ArrayRecord
 
-from strategies.core.federation import Federation
-from strategies.methods.fedavg import FedAvg
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.methods.fedavg import FedAvg
 
 
 class SharedBody(FedAvg):

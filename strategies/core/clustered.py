@@ -6,9 +6,9 @@ from typing import Any
 
 from flwr.app import Message, RecordDict
 
-from strategies.core.federation import Federation
-from strategies.core.method import EXAMPLES, Aggregate, Method
-from strategies.core.weights import (
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import EXAMPLES, Aggregate, Method
+from fedcond.strategies.core.weights import (
     RunningMean,
     Weights,
     number,

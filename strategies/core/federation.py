@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from strategies.core.optimizers import OptimizerName, ServerOptimizer
-from strategies.core.protocols import MemoryStore, Store
-from strategies.core.weights import Weights
+from fedcond.strategies.core.optimizers import OptimizerName, ServerOptimizer
+from fedcond.strategies.core.protocols import MemoryStore, Store
+from fedcond.strategies.core.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)

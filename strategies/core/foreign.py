@@ -9,9 +9,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp import strategy as stock
 from flwr.serverapp.strategy import Strategy
 
-from strategies.core.federation import Federation
-from strategies.core.method import Aggregate, Client, Method
-from strategies.core.weights import Weights, cast_like, from_record, number, to_record
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import Aggregate, Client, Method
+from fedcond.strategies.core.weights import Weights, cast_like, from_record, number, to_record
 
 _STATELESS = (
     stock.FedAvg,

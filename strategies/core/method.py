@@ -12,10 +12,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from pydantic import BaseModel, ConfigDict
 
-from strategies.core.federation import Federation
-from strategies.core.optimizers import OptimizerName
-from strategies.core.protocols import Learner, MemoryStore, Store
-from strategies.core.weights import (
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.optimizers import OptimizerName
+from fedcond.strategies.core.protocols import Learner, MemoryStore, Store
+from fedcond.strategies.core.weights import (
     Weights,
     from_record,
     mismatch,

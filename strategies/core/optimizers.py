@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from strategies.core.weights import Weights, prefixed, under
+from fedcond.strategies.core.weights import Weights, prefixed, under
 
 OptimizerName = Literal["none", "momentum", "adam"]
 

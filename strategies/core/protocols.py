@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from strategies.core.weights import Weights
+from fedcond.strategies.core.weights import Weights
 
 
 class Learner(Protocol):

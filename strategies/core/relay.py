@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
-from strategies.core.federation import Federation
-from strategies.core.method import EXAMPLES, Aggregate, Client, Method
-from strategies.core.weights import (
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import EXAMPLES, Aggregate, Client, Method
+from fedcond.strategies.core.weights import (
     RunningMean,
     Weights,
     number,

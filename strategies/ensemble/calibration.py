@@ -6,10 +6,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from strategies.core.method import Params
-from strategies.core.weights import Weights
-from strategies.ensemble.interface import Combination, Combiner, Committee, Query
-from strategies.ensemble.trees import Array
+from fedcond.strategies.core.method import Params
+from fedcond.strategies.core.weights import Weights
+from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee, Query
+from fedcond.strategies.ensemble.trees import Array
 
 _ISOTONIC_EDGES = np.linspace(-4, 4, 65)  # in deviations of the label
 _FEWEST_IN_A_BIN = 5

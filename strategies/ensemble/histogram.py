@@ -6,9 +6,9 @@ spread over sites. A tree is complete and lies level by level: node n has childr
 
 import numpy as np
 
-from strategies.core.weights import Weights, prefixed, under
-from strategies.ensemble.interface import Combination, Combiner, Committee, Query, SiteData
-from strategies.ensemble.trees import Array, Growth
+from fedcond.strategies.core.weights import Weights, prefixed, under
+from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee, Query, SiteData
+from fedcond.strategies.ensemble.trees import Array, Growth
 
 # Candidate cuts, in deviations of a feature: dense near its mean, and far into heavy tails.
 _GRID = np.sinh(np.linspace(-6, 6, 2001))

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from strategies.core.method import Params
-from strategies.core.protocols import Store
-from strategies.core.weights import Weights
-from strategies.ensemble.trees import Array, Growth, predictions, tree_count
+from fedcond.strategies.core.method import Params
+from fedcond.strategies.core.protocols import Store
+from fedcond.strategies.core.weights import Weights
+from fedcond.strategies.ensemble.trees import Array, Growth, predictions, tree_count
 
 
 @dataclass(frozen=True)

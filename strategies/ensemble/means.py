@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from strategies.core.method import Params
-from strategies.core.weights import Weights
-from strategies.ensemble.interface import Combination, Combiner, Committee, Query, weighted
-from strategies.ensemble.trees import Array, bag
+from fedcond.strategies.core.method import Params
+from fedcond.strategies.core.weights import Weights
+from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee, Query, weighted
+from fedcond.strategies.ensemble.trees import Array, bag
 
 
 class Own(Combiner):

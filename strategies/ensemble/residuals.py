@@ -8,10 +8,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from strategies.core.method import Params
-from strategies.core.weights import Weights
-from strategies.ensemble.interface import Combination, Combiner, Committee, weighted
-from strategies.ensemble.trees import Array
+from fedcond.strategies.core.method import Params
+from fedcond.strategies.core.weights import Weights
+from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee, weighted
+from fedcond.strategies.ensemble.trees import Array
 
 _TINY = 1e-300
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import PositiveInt
 
-from strategies.core.method import Params
-from strategies.core.weights import Weights, under
-from strategies.ensemble.interface import Combination, Combiner, Committee, SiteData
-from strategies.ensemble.trees import Array, as_array, grow, predictions
+from fedcond.strategies.core.method import Params
+from fedcond.strategies.core.weights import Weights, under
+from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee, SiteData
+from fedcond.strategies.ensemble.trees import Array, as_array, grow, predictions
 
 
 class TourParams(Params):

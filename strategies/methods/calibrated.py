@@ -7,10 +7,10 @@ from flwr.app import RecordDict
 from numpy.typing import NDArray
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from strategies.core.protocols import Learner, Store
-from strategies.core.weights import Weights, unpack
-from strategies.methods.fedavg import FedAvg
-from strategies.methods.fedprox import FedProxClient, FedProxParams
+from fedcond.strategies.core.protocols import Learner, Store
+from fedcond.strategies.core.weights import Weights, unpack
+from fedcond.strategies.methods.fedavg import FedAvg
+from fedcond.strategies.methods.fedprox import FedProxClient, FedProxParams
 
 
 class CalibratedParams(FedProxParams):

@@ -4,7 +4,7 @@ The messages are FedAvg's. All that differs is the model, which each client cond
 statistic of its own data, and Adam at the server, without which the model barely learns to use it.
 """
 
-from strategies.methods.fedavg import FedAvg
+from fedcond.strategies.methods.fedavg import FedAvg
 
 
 class Conditional(FedAvg):

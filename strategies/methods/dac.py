@@ -7,10 +7,10 @@ from flwr.app import Message, RecordDict
 from numpy.typing import NDArray
 from pydantic import NonNegativeFloat
 
-from strategies.core.federation import Federation
-from strategies.core.relay import NEWCOMER_PEERS, Peer, unpack_peers
-from strategies.core.weights import Weights, average, to_record, unpack
-from strategies.methods.gossip import Gossip, GossipClient, GossipParams
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.relay import NEWCOMER_PEERS, Peer, unpack_peers
+from fedcond.strategies.core.weights import Weights, average, to_record, unpack
+from fedcond.strategies.methods.gossip import Gossip, GossipClient, GossipParams
 
 _LEAST_LOSS = 1e-6
 

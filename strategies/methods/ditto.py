@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from flwr.app import RecordDict
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
-from strategies.core.method import Client, Params
-from strategies.core.weights import Weights, unpack
-from strategies.methods.fedavg import FedAvg
+from fedcond.strategies.core.method import Client, Params
+from fedcond.strategies.core.weights import Weights, unpack
+from fedcond.strategies.methods.fedavg import FedAvg
 
 
 def _as_list(value: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.core.federation import Federation
-from strategies.core.method import EXAMPLES, Aggregate, Method
-from strategies.core.optimizers import OptimizerName
-from strategies.core.weights import Weights, average, from_record, number, to_record, unpack
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import EXAMPLES, Aggregate, Method
+from fedcond.strategies.core.optimizers import OptimizerName
+from fedcond.strategies.core.weights import Weights, average, from_record, number, to_record, unpack
 
 
 class FedAvg(Method):

@@ -5,9 +5,9 @@ import math
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from strategies.core.method import Client, Params
-from strategies.core.weights import Weights, without
-from strategies.methods.fedavg import FedAvg
+from fedcond.strategies.core.method import Client, Params
+from fedcond.strategies.core.weights import Weights, without
+from fedcond.strategies.methods.fedavg import FedAvg
 
 
 class FedProxParams(Params):

@@ -3,9 +3,9 @@
 from flwr.app import RecordDict
 from pydantic import PositiveInt
 
-from strategies.core.method import Client, Params
-from strategies.core.weights import Weights, unpack
-from strategies.methods.fedavg import FedAvg
+from fedcond.strategies.core.method import Client, Params
+from fedcond.strategies.core.weights import Weights, unpack
+from fedcond.strategies.methods.fedavg import FedAvg
 
 
 class FinetuneParams(Params):

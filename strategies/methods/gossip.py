@@ -9,10 +9,10 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from strategies.core.federation import Federation
-from strategies.core.method import Client, Params
-from strategies.core.relay import Peer, Relay, RelayClient, pack_peers, unpack_peers
-from strategies.core.weights import Weights, average, from_record
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import Client, Params
+from fedcond.strategies.core.relay import Peer, Relay, RelayClient, pack_peers, unpack_peers
+from fedcond.strategies.core.weights import Weights, average, from_record
 
 
 class GossipParams(Params):

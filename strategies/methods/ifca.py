@@ -8,9 +8,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from pydantic import NonNegativeInt, PositiveInt
 
-from strategies.core.clustered import Clustered, join_models, split_models
-from strategies.core.method import Client, Params
-from strategies.core.weights import Weights, from_record, number, to_record, unpack
+from fedcond.strategies.core.clustered import Clustered, join_models, split_models
+from fedcond.strategies.core.method import Client, Params
+from fedcond.strategies.core.weights import Weights, from_record, number, to_record, unpack
 
 
 class IfcaParams(Params):

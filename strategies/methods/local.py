@@ -6,8 +6,8 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.core.method import Aggregate, Client, Method
-from strategies.core.weights import Weights, number
+from fedcond.strategies.core.method import Aggregate, Client, Method
+from fedcond.strategies.core.weights import Weights, number
 
 
 class LocalClient(Client):

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.core.clustered import Clustered, split_models
-from strategies.core.method import Client
-from strategies.core.weights import Weights, from_record, to_record, unpack
+from fedcond.strategies.core.clustered import Clustered, split_models
+from fedcond.strategies.core.method import Client
+from fedcond.strategies.core.weights import Weights, from_record, to_record, unpack
 
 
 class OracleClient(Client):

@@ -8,11 +8,11 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from strategies.core.clustered import join_models, split_models
-from strategies.core.federation import Federation
-from strategies.core.method import Aggregate, Method, Params
-from strategies.core.weights import Weights, from_record, number, to_record, unpack
-from strategies.methods.oracle import OracleClient, serve_by_cluster
+from fedcond.strategies.core.clustered import join_models, split_models
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import Aggregate, Method, Params
+from fedcond.strategies.core.weights import Weights, from_record, number, to_record, unpack
+from fedcond.strategies.methods.oracle import OracleClient, serve_by_cluster
 
 
 class PooledParams(Params):

@@ -13,9 +13,9 @@ from flwr.serverapp import Grid
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from strategies.core.method import Params
-from strategies.core.relay import Peer, Relay, RelayClient
-from strategies.core.weights import (
+from fedcond.strategies.core.method import Params
+from fedcond.strategies.core.relay import Peer, Relay, RelayClient
+from fedcond.strategies.core.weights import (
     Weights,
     average,
     cast_like,

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from files import digit_images
 
+from fedcond.errors import InputError
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError
 from fedcond_app.learning import embedding
 
 timm = pytest.importorskip("timm")

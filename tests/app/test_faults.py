@@ -10,7 +10,7 @@ from files import write_site_table
 from flwr.app import Array
 from helpers import crash, on_training, outcome, result_in, round_of, weights_of
 
-from fedcond_app.errors import InputError, RunError
+from fedcond.errors import InputError, RunError
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.files import read_arrays, read_json, write_arrays
 from fedcond_app.storage.store import DiskStore

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Column, Samples
 from fedcond_app.learning.encoder import encoder_for
 from fedcond_app.learning.schema import Description, agree, summarise
-from partitions.dataset import Column, Samples
 
 
 def site(name, x, classes=("no", "yes"), columns=None):

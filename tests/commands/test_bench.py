@@ -6,11 +6,11 @@ import pytest
 import torch
 from helpers import invoke
 
-from experiments.bench.contenders import Arena
-from experiments.bench.peers.plain_cnn import Net, Workload
+from fedcond.errors import InputError
+from fedcond.experiments.bench.contenders import Arena
+from fedcond.experiments.bench.peers.plain_cnn import Net, Workload
 from fedcond_app.config.check import check_settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import InputError
 from fedcond_app.hosting.resident import agreed_schema
 from fedcond_app.learning.recipe import Recipe
 

@@ -6,10 +6,10 @@ import pytest
 from helpers import command, invoke, result_in, shared_data
 from sklearn import metrics
 
+from fedcond.errors import InputError
 from fedcond_app.ensemble import scoring
 from fedcond_app.ensemble.data import simulate_sites, validation_split
 from fedcond_app.ensemble.settings import COMBINERS, EnsembleSettings
-from fedcond_app.errors import InputError
 
 pytest.importorskip("xgboost")
 

@@ -9,10 +9,10 @@ from files import digit_images, write_images, write_site_table
 from helpers import command, invoke, shared_data
 
 import fedcond
+from fedcond.errors import InputError
 from fedcond_app.config.plugins import BUILT_IN
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import InputError
 
 SCORE_SAVED_RUNS = """
 import json, sys, fedcond

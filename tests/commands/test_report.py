@@ -7,13 +7,13 @@ import pytest
 from helpers import SMALL, invoke
 from scipy import stats
 
-from experiments.report.page import latex, markdown
-from experiments.report.tables import shown_differences
-from experiments.studies.folder import StudyFolder
-from experiments.studies.measures import over_seeds, paired
-from experiments.studies.on_ray import run_trial
-from experiments.studies.plan import Sweep, plan
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
+from fedcond.experiments.report.page import latex, markdown
+from fedcond.experiments.report.tables import shown_differences
+from fedcond.experiments.studies.folder import StudyFolder
+from fedcond.experiments.studies.measures import over_seeds, paired
+from fedcond.experiments.studies.on_ray import run_trial
+from fedcond.experiments.studies.plan import Sweep, plan
 
 
 def test_intervals_are_students():

@@ -16,8 +16,8 @@ from helpers import (
 )
 
 import fedcond
-from experiments.studies.folder import StudyFolder
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
+from fedcond.experiments.studies.folder import StudyFolder
 
 
 def test_run_prints_a_table_and_fills_its_folder(tmp_path):

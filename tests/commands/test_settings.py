@@ -6,11 +6,11 @@ import pytest
 from helpers import ROOT, command
 
 import fedcond
-from experiments.commands.arguments import gather
+from fedcond.errors import InputError
+from fedcond.experiments.commands.arguments import gather
 from fedcond_app.config.check import check_settings
 from fedcond_app.config.plugins import BUILT_IN
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError
 
 
 @pytest.mark.parametrize(

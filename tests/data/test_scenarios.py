@@ -3,12 +3,12 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.scenarios.dealing import Cluster, Request, deal, pools
+from fedcond.partitions.spill import spill, unspill
+from fedcond.partitions.splits import hold_out, task_rows
 from fedcond_app.config import plugins
-from partitions.dataset import Dataset
-from partitions.errors import InputError
-from partitions.scenarios.dealing import Cluster, Request, deal, pools
-from partitions.spill import spill, unspill
-from partitions.splits import hold_out, task_rows
 
 SHIFTS = list(plugins.BUILT_IN["shift"])
 

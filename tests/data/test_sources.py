@@ -8,10 +8,10 @@ from files import digit_images, write_images
 from helpers import shared_data
 from PIL import Image
 
-from partitions.errors import InputError
-from partitions.sources.named import read_named, with_cifar100_superclasses
-from partitions.sources.options import ReadOptions
-from partitions.sources.reading import read_source
+from fedcond.errors import InputError
+from fedcond.partitions.sources.named import read_named, with_cifar100_superclasses
+from fedcond.partitions.sources.options import ReadOptions
+from fedcond.partitions.sources.reading import read_source
 
 IMAGES, LABELS = (part[:40] for part in digit_images())
 

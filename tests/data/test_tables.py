@@ -2,11 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from partitions.errors import InputError
-from partitions.sources import limits
-from partitions.sources.joining import map_labels
-from partitions.sources.options import ReadOptions
-from partitions.sources.reading import read_source
+from fedcond.errors import InputError
+from fedcond.partitions.sources import limits
+from fedcond.partitions.sources.joining import map_labels
+from fedcond.partitions.sources.options import ReadOptions
+from fedcond.partitions.sources.reading import read_source
 
 CLEAN = """age,dose,ward,label
 61,1.5,Süd,ill

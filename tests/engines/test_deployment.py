@@ -11,11 +11,11 @@ from files import digit_images, write_images, write_site_table
 from flwr.app import Message, RecordDict
 from helpers import command, invoke, result_in, wait_until
 
-from experiments.deployment.kit import ServerConfig, write_kit
-from experiments.launch.offline import flower_environment
-from experiments.launch.processes import Processes, free_ports
+from fedcond.errors import InputError
+from fedcond.experiments.deployment.kit import ServerConfig, write_kit
+from fedcond.experiments.launch.offline import flower_environment
+from fedcond.experiments.launch.processes import Processes, free_ports
 from fedcond_app.config.settings import Settings
-from fedcond_app.errors import InputError
 from fedcond_app.hosting.host import Host
 from fedcond_app.hosting.parcels import REWIND, Briefing, Parcel, allow_messages
 from fedcond_app.hosting.site import Site

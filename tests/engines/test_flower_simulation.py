@@ -23,9 +23,9 @@ from helpers import (
     wait_until,
 )
 
-from experiments.launch.offline import private_environment
-from experiments.launch.processes import Processes, free_ports
-from fedcond_app.errors import InputError
+from fedcond.errors import InputError
+from fedcond.experiments.launch.offline import private_environment
+from fedcond.experiments.launch.processes import Processes, free_ports
 
 PIP_INSTALL = [
     sys.executable,
@@ -148,7 +148,7 @@ def test_a_wheel_and_a_git_url_install_a_whole_product(train, tmp_path):
         return {file.relative_to(site): file.read_bytes() for file in files}
 
     assert contents("from-wheel") == contents("from-git")
-    assert Path("experiments/sweeps/reference.toml") in contents("from-wheel")
+    assert Path("fedcond/experiments/sweeps/reference.toml") in contents("from-wheel")
     env, installed = {"PYTHONPATH": str(tmp_path / "from-wheel")}, ["from-wheel/bin/fedcond"]
     where = command(
         "import fedcond_app as a; print(a.__file__)", program=[sys.executable, "-c"], env=env

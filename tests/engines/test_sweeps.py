@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from helpers import FEDCOND, ROOT, SMALL, command, invoke, outcome, wait_until
 
-from experiments.launch.offline import private_environment
-from experiments.launch.processes import Processes, free_ports
-from experiments.studies.folder import StudyFolder
-from experiments.studies.plan import SHIPPED, Sweep, plan, read_sweep
+from fedcond.errors import InputError
+from fedcond.experiments.launch.offline import private_environment
+from fedcond.experiments.launch.processes import Processes, free_ports
+from fedcond.experiments.studies.folder import StudyFolder
+from fedcond.experiments.studies.plan import SHIPPED, Sweep, plan, read_sweep
 from fedcond_app.config.base import inline_toml
-from fedcond_app.errors import InputError
 
 SUPPORT = {"PYTHONPATH": str(ROOT / "tests" / "support")}
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import fedcond
-from experiments.cli import app
+from fedcond.experiments.commands.cli import app
 from fedcond_app.config.check import check_settings
 from fedcond_app.inprocess import run_in_process
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
+from fedcond.strategies.core.protocols import MemoryStore
+from fedcond.strategies.ensemble import trees
+from fedcond.strategies.ensemble.interface import Committee, Query, Rows, SiteData
+from fedcond.strategies.ensemble.residuals import exact_shapley, sampled_shapley
+from fedcond.strategies.ensemble.trees import Growth
 from fedcond_app.ensemble.settings import EnsembleSettings
-from strategies.core.protocols import MemoryStore
-from strategies.ensemble import trees
-from strategies.ensemble.interface import Committee, Query, Rows, SiteData
-from strategies.ensemble.residuals import exact_shapley, sampled_shapley
-from strategies.ensemble.trees import Growth
 
 pytest.importorskip("xgboost")
 RNG = np.random.default_rng(0)

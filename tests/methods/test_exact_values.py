@@ -8,25 +8,25 @@ from flwr.app import RecordDict
 from pytest import approx  # noqa: PT013
 from toys import Toy, Toys, model, values
 
-from strategies.core.clustered import split_models
-from strategies.core.federation import Federation
-from strategies.core.optimizers import ServerOptimizer
-from strategies.core.weights import average, to_record
-from strategies.methods.calibrated import Calibrated
-from strategies.methods.conditional import Conditional, ConditionalSketch
-from strategies.methods.dac import Dac
-from strategies.methods.ditto import Ditto
-from strategies.methods.fedavg import FedAvg
-from strategies.methods.fedbabu import FedBabu
-from strategies.methods.fedper import FedPer
-from strategies.methods.fedprox import FedProx
-from strategies.methods.finetune import Finetune
-from strategies.methods.gossip import Gossip
-from strategies.methods.ifca import Ifca
-from strategies.methods.local import Local
-from strategies.methods.oracle import Oracle
-from strategies.methods.pooled import Pooled
-from strategies.methods.relevance import Relevance, relevance
+from fedcond.strategies.core.clustered import split_models
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.optimizers import ServerOptimizer
+from fedcond.strategies.core.weights import average, to_record
+from fedcond.strategies.methods.calibrated import Calibrated
+from fedcond.strategies.methods.conditional import Conditional, ConditionalSketch
+from fedcond.strategies.methods.dac import Dac
+from fedcond.strategies.methods.ditto import Ditto
+from fedcond.strategies.methods.fedavg import FedAvg
+from fedcond.strategies.methods.fedbabu import FedBabu
+from fedcond.strategies.methods.fedper import FedPer
+from fedcond.strategies.methods.fedprox import FedProx
+from fedcond.strategies.methods.finetune import Finetune
+from fedcond.strategies.methods.gossip import Gossip
+from fedcond.strategies.methods.ifca import Ifca
+from fedcond.strategies.methods.local import Local
+from fedcond.strategies.methods.oracle import Oracle
+from fedcond.strategies.methods.pooled import Pooled
+from fedcond.strategies.methods.relevance import Relevance, relevance
 
 PAIR = [Toy(2, 1), Toy(6, 3)]
 

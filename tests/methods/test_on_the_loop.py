@@ -5,16 +5,16 @@ import pytest
 from helpers import crash, on_training, outcome, weights_of
 
 import fedcond
+from fedcond.errors import InputError, RunError
+from fedcond.strategies.core.weights import digest, to_record
 from fedcond_app.config.plugins import BUILT_IN
 from fedcond_app.config.settings import Settings
 from fedcond_app.data import simulate
-from fedcond_app.errors import InputError, RunError
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.recipe import Recipe
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.card import Card
 from fedcond_app.storage.run_folder import RunFolder, out_path
-from strategies.core.weights import digest, to_record
 
 METHODS = list(BUILT_IN["method"])
 FLOWER = "flwr.serverapp.strategy:"

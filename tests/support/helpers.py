@@ -41,7 +41,7 @@ def command(*arguments, status=0, env=None, program=FEDCOND, **options):
 
 def invoke(*arguments):
     """Run a command in this process, which is quicker. Its errors are raised."""
-    from experiments.cli import app
+    from fedcond.experiments.commands.cli import app
 
     return app(list(map(str, arguments)), standalone_mode=False) or 0
 

@@ -6,10 +6,10 @@ import numpy as np
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.protocols import MemoryStore
+from fedcond.strategies.core.weights import from_record, to_record
 from fedcond_app.hosting.parcels import allow_messages
-from strategies.core.federation import Federation
-from strategies.core.protocols import MemoryStore
-from strategies.core.weights import from_record, to_record
 
 HEAD = ("head.weight", "head.bias")
 NAMES = ("body.weight", *HEAD)

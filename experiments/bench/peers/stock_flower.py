@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import Compose, Normalize, ToTensor
 
-from experiments.bench.peers.plain_cnn import Net, Workload
+from fedcond.experiments.bench.peers.plain_cnn import Net, Workload
 
 client_app, server_app = ClientApp(), ServerApp()
 

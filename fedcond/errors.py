@@ -1,4 +1,4 @@
-"""The error for anything that the user can put right."""
+"""How a run ends badly: bad input is exit status 2, a failure while running is 1."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,15 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """Bad settings or data. The message is one line that names the cause."""
+
+
+class RunError(RuntimeError):
+    """A run failed after it had started."""
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())
+    return text if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {text}"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

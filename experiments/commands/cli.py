@@ -11,9 +11,17 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from experiments.commands import deploy
-from experiments.commands.options import Config, Engine, EngineOption, Out, Pairs, Resume, Workers
-from fedcond_app.errors import InputError, RunError
+from fedcond.errors import InputError, RunError
+from fedcond.experiments.commands import deploy
+from fedcond.experiments.commands.options import (
+    Config,
+    Engine,
+    EngineOption,
+    Out,
+    Pairs,
+    Resume,
+    Workers,
+)
 
 app = typer.Typer(
     help="Federated learning when clients' data differ.",
@@ -40,8 +48,8 @@ def run(
     gpus_per_node: Annotated[float, Option(min=0, help="Fractions share a GPU.")] = 0,
 ) -> None:
     """Train one method."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.run import run_command
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.run import run_command
 
     if engine is Engine.INPROCESS and (nodes or cpus_per_node or gpus_per_node):
         raise InputError("--nodes, --cpus-per-node and --gpus-per-node need --engine flwr")
@@ -62,8 +70,8 @@ def compare(
     resume: Resume = False,
 ) -> None:
     """Train several methods on the same data, starts, budget and server optimiser."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.compare import compare_command
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.compare import compare_command
 
     values = gather(pairs, config, out=out, resume=resume)
     raise typer.Exit(compare_command(values, methods, seeds, engine, workers))
@@ -83,8 +91,8 @@ def sweep(
     gpus_per_trial: Annotated[float | None, Option(min=0)] = None,
 ) -> None:
     """Run a grid of trials on Ray. Run it again to go on, or to add what is new."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.sweep import Placement, sweep_command
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.sweep import Placement, sweep_command
 
     placement = Placement(engine, workers, address, cpus_per_trial, gpus_per_trial)
     raise typer.Exit(sweep_command(file_or_name, gather(pairs, None, out=out), placement, dry_run))
@@ -98,7 +106,7 @@ def report(
     against: Annotated[str | None, Option(help="The method to pair the others with.")] = None,
 ) -> None:
     """Write one HTML page, with its figures and tables as files."""
-    from experiments.report.build import write_report
+    from fedcond.experiments.report.build import write_report
 
     typer.echo(write_report(folder, out, against))
 
@@ -106,8 +114,8 @@ def report(
 @app.command()
 def inspect(pairs: Pairs = None, *, config: Config = None, out: Out = None) -> None:
     """Show how the clients' data differ, and whether the statistic can see it."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.inspect import inspect_command
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.inspect import inspect_command
 
     inspect_command(gather(pairs, config, out=out))
 
@@ -130,8 +138,8 @@ def predict(
     reference: Reference = None,
 ) -> None:
     """Label new samples with one client's model."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.predict import predict_command
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.predict import predict_command
 
     predict_command(run_dir, source, out, client, reference, gather(pairs, None))
 
@@ -145,7 +153,7 @@ def export(
     reference: Reference = None,
 ) -> None:
     """Save one client's model as a file that needs only PyTorch."""
-    from experiments.commands.predict import export_command
+    from fedcond.experiments.commands.predict import export_command
 
     export_command(run_dir, out, client, reference)
 
@@ -161,8 +169,8 @@ def ensemble(
     server: Annotated[Path | None, Option(help="A running server's folder: use its sites.")] = None,
 ) -> None:
     """Train boosted trees at each site, combine them in many ways, and compare."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.ensemble import ensemble_command
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.ensemble import ensemble_command
 
     ensemble_command(gather(pairs, config, out=out), engine, workers, server)
 
@@ -180,8 +188,8 @@ def bench(
     out: Out = None,
 ) -> None:
     """Time fedcond beside stock Flower, pfl and a bare PyTorch loop."""
-    from experiments.commands.arguments import gather
-    from experiments.commands.bench import bench_command
+    from fedcond.experiments.commands.arguments import gather
+    from fedcond.experiments.commands.bench import bench_command
 
     bench_command({"device": device} | gather(pairs, None, out=out), suites, repeats, pfl_python)
 
@@ -202,7 +210,7 @@ app.add_typer(deploy.app, name="deploy")
 
 
 def main() -> None:
-    from experiments.launch.offline import QUIET
+    from fedcond.experiments.launch.offline import QUIET
     from fedcond_app.config.plugins import PLUGIN_PATH
 
     os.environ.update(QUIET)
