@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 DEMO := $(BIN)/fedcond compare lr=0.05 rounds=20 eval-every=2 model=cnn-small
 
-.PHONY: run test lint
+.PHONY: run test quick lint
 
 run: $(VENV)/.installed
 	$(DEMO) shift=label
@@ -11,6 +11,9 @@ run: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	PATH="$(BIN):$$PATH" .ci/loopback-only pytest -n 2 --dist worksteal $(ARGS)
+
+quick:
+	$(MAKE) test ARGS='-m "not flower" $(ARGS)'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

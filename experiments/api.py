@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 
 from fedcond.errors import InputError
-from fedcond.experiments.engines import run_on
 from fedcond.experiments.studies.comparison import Comparison
 from fedcond.experiments.studies.measures import Study
 from fedcond_app.config.base import kebab
 from fedcond_app.config.check import check_settings
+from fedcond_app.launch.launchers import launcher_for
 from fedcond_app.server.observers import Observer
+from fedcond_app.serving.runs import open_model
 from fedcond_app.storage.files import as_cell, read_json
-from fedcond_app.storage.run_folder import out_path
 
 if TYPE_CHECKING:
-    from fedcond_app.serving.saved import ClientModel
+    from fedcond_app.serving.network import ClientModel
 
 
 class Result:
@@ -48,12 +48,10 @@ class Result:
         self, client: str | int | None = None, *, reference: str | Path | None = None
     ) -> "ClientModel":
         """Return a client's model, or a new site's from its labelled `reference` data."""
-        from fedcond_app.serving.saved import SavedRun
-
         if (client is None) == (reference is None):
             raise InputError("give either a client or a reference")
-        saved = SavedRun(self.folder)
-        return saved.client(str(client)) if reference is None else saved.new_site(reference)
+        name, file = None if client is None else str(client), Path(reference) if reference else None
+        return cast("ClientModel", open_model(self.folder, name, file, {}))
 
     def __repr__(self) -> str:
         return f"<Result of {self.config['method']}: accuracy {self.summary['accuracy']:.3f}>"
@@ -68,10 +66,9 @@ def run(
     **more: Any,
 ) -> Result:
     """Train one method. Settings come as a mapping, as keywords with underscores, or both."""
-    checked = check_settings(merged(settings, more))
-    folder = out_path(checked.out)
-    run_on(engine, checked.replacing(out=str(folder)), Observer(), workers)
-    return Result(folder)
+    checked = check_settings(merged(settings, more)).placed()
+    launcher_for(engine, workers).run(checked, Observer())
+    return Result(checked.out)
 
 
 def compare(
@@ -86,7 +83,7 @@ def compare(
 ) -> pd.DataFrame:
     """Train several methods fairly, and return a row for each method and seed."""
     comparison = Comparison(merged(settings, more), methods, seeds)
-    comparison.run(engine, workers, Observer())
+    comparison.run(launcher_for(engine, workers), Observer())
     return Study.read(comparison.folder.path).trials.drop(columns="case")
 
 

@@ -10,7 +10,8 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 from fedcond.errors import RunError
 from fedcond.experiments.api import merged
 from fedcond_app.config.check import check_settings
-from fedcond_app.inprocess import run_in_process
+from fedcond_app.launch.in_process import InProcessLauncher
+from fedcond_app.server.observers import Observer
 
 _SMALL = {"model": "mlp", "clients": 6, "samples-per-client": 40, "rounds": 3, "eval-every": 3}
 _FAILING_CLIENT = 1
@@ -23,8 +24,8 @@ def check_strategy(method: str | type, **settings: Any) -> None:
         with tempfile.TemporaryDirectory(prefix="fedcond-check-") as out:
             values = merged(_SMALL, {**settings, **more, "method": method, "out": out})
             try:
-                return run_in_process(check_settings(values), workers, mods=mods)
-            except (RunError, ArithmeticError, LookupError, AttributeError, TypeError) as error:
+                return InProcessLauncher(workers, mods).run(check_settings(values), Observer())
+            except RunError as error:
                 raise AssertionError(f"{check}: the run failed: {error}") from error
 
     first, second = run("determinism"), run("determinism", workers=2)

@@ -7,13 +7,14 @@ import numpy as np
 from scipy.spatial.distance import cdist, jensenshannon
 from sklearn.metrics import silhouette_score
 
+from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.population import Population
+from fedcond.partitions.schema import agreed_schema
 from fedcond_app.config.settings import Settings
-from fedcond_app.data import simulate
-from fedcond_app.hosting.resident import agreed_schema
+from fedcond_app.data.simulation import simulate
 from fedcond_app.learning.machine import one_thread_each
-from fedcond_app.learning.recipe import Recipe
+from fedcond_app.learning.setup import ModelSetup
 
 # Below this silhouette, clusters of statistics overlap too much for unseen clients to find theirs.
 _LEAST_SILHOUETTE = 0.2
@@ -71,23 +72,25 @@ class Inspection:
 
 
 def inspect(settings: Settings) -> Inspection:
+    if settings.deployed:
+        raise InputError("inspect reads all clients' data, so it cannot run on dataset=sites")
     settings, population = simulate(settings.anchored())
     clients = range(len(population.shares))
-    schema = agreed_schema(population, settings)
-    own = Recipe(settings, schema)
-    recipes = {
-        name: Recipe(settings.replacing(statistic=name, statistic_args=""), schema)
+    schema = agreed_schema(population, standardize=settings.standardize)
+    own = ModelSetup(settings, schema)
+    setups = {
+        name: ModelSetup(settings.replacing(statistic=name, statistic_args=""), schema)
         for name in ("eigenvalues", "sketch")
     }
     if own.statistic is not None:
-        recipes[own.choice.statistic] = own
-    counts, vectors = [], dict[str, list[Array]]({name: [] for name in recipes})
+        setups[own.choice.statistic] = own
+    counts, vectors = [], dict[str, list[Array]]({name: [] for name in setups})
     with one_thread_each():
         for samples in map(population.train, clients):
             x, y = schema.inputs(samples), schema.labels(samples)
             counts.append(np.bincount(y, minlength=len(schema.classes)))
-            for name, recipe in recipes.items():
-                vectors[name].append(recipe.summarise(x, y))
+            for name, setup in setups.items():
+                vectors[name].append(setup.summarise(x, y))
     shares = np.array(counts) / np.sum(counts, axis=1, keepdims=True)
     with np.errstate(invalid="ignore"):  # rounding may put a zero distance just below zero
         distances = np.nan_to_num([jensenshannon(row[None], shares, 2, axis=1) for row in shares])

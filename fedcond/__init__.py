@@ -5,37 +5,39 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedcond.errors import InputError as InputError
-    from fedcond.errors import RunError as RunError
-    from fedcond.experiments.api import Result as Result
-    from fedcond.experiments.api import compare as compare
-    from fedcond.experiments.api import run as run
+    from fedcond.errors import InputError as InputError, RunError as RunError
+    from fedcond.experiments.api import Result as Result, compare as compare, run as run
     from fedcond.experiments.conformance import check_strategy as check_strategy
     from fedcond.partitions.dataset import Dataset as Dataset
     from fedcond.partitions.population import Population as Population
-    from fedcond.partitions.scenarios.dealing import Cluster as Cluster
-    from fedcond.partitions.scenarios.dealing import Request as Request
-    from fedcond.partitions.scenarios.dealing import deal as deal
+    from fedcond.partitions.scenarios.dealing import (
+        Cluster as Cluster,
+        Request as Request,
+        deal as deal,
+    )
     from fedcond.strategies.core.federation import Federation as Federation
-    from fedcond.strategies.core.method import Client as Client
-    from fedcond.strategies.core.method import Method as Method
-    from fedcond.strategies.core.method import Params as Params
-    from fedcond.strategies.core.weights import Weights as Weights
-    from fedcond.strategies.core.weights import average as average
-    from fedcond.strategies.core.weights import to_record as to_record
-    from fedcond.strategies.core.weights import unpack as unpack
-    from fedcond.strategies.ensemble.interface import Combination as Combination
-    from fedcond.strategies.ensemble.interface import Combiner as Combiner
-    from fedcond.strategies.ensemble.interface import Committee as Committee
+    from fedcond.strategies.core.method import Client as Client, Method as Method, Params as Params
+    from fedcond.strategies.core.weights import (
+        Weights as Weights,
+        average as average,
+        to_record as to_record,
+        unpack as unpack,
+    )
+    from fedcond.strategies.ensemble.interface import (
+        Combination as Combination,
+        Combiner as Combiner,
+        Committee as Committee,
+    )
     from fedcond.strategies.methods.fedavg import FedAvg as FedAvg
     from fedcond.strategies.methods.ifca import Ifca as Ifca
-    from fedcond_app.learning.conditioning import condition as condition
-    from fedcond_app.learning.conditioning import set_vector as set_vector
+    from fedcond_app.learning.conditioning import condition as condition, set_vector as set_vector
     from fedcond_app.learning.learner import TorchLearner as TorchLearner
-    from fedcond_app.learning.statistics import Evidence as Evidence
-    from fedcond_app.learning.statistics import Statistic as Statistic
-    from fedcond_app.learning.statistics import eigenvalues as eigenvalues
-    from fedcond_app.learning.statistics import sketch as sketch
+    from fedcond_app.learning.statistics import (
+        Evidence as Evidence,
+        Statistic as Statistic,
+        eigenvalues as eigenvalues,
+        sketch as sketch,
+    )
 
 # A Flower bundle leaves out the links in this folder, and holds what they lead to beside it.
 if not Path(__file__).with_name("strategies").is_dir():

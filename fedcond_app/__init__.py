@@ -1,1 +1,1 @@
-"""The Flower app: settings, models, local training, hosting, the round loop and its files."""
+"""The Flower app: settings, learning, its clients and server, and how it is started."""

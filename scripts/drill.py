@@ -20,11 +20,12 @@ import numpy as np
 import psutil
 from flwr.app import Context, Message
 
-from fedcond.experiments.deployment.kit import ServerConfig, write_kit
-from fedcond.experiments.launch.offline import flower_environment
-from fedcond.experiments.launch.processes import Processes
 from fedcond_app.config.check import check_settings
-from fedcond_app.inprocess import run_in_process
+from fedcond_app.deploy.kit import ServerConfig, write_kit
+from fedcond_app.launch.in_process import InProcessLauncher
+from fedcond_app.launch.offline import flower_environment
+from fedcond_app.launch.processes import Processes
+from fedcond_app.server.observers import Observer
 
 SITES = ("a", "b", "c")
 SERVER = "10.77.0.1"  # on a bridge that exists only inside this drill's namespace
@@ -107,7 +108,7 @@ def replay(data: Path, out: Path, failures: list[dict[str, Any]], worked: bool) 
         return call(message, context)
 
     settings = check_settings(SETTINGS | {"dataset": data, "out": out})
-    return run_in_process(settings, mods=[absence])
+    return InProcessLauncher(mods=[absence]).run(settings, Observer())
 
 
 def drill(root: Path) -> None:

@@ -1,10 +1,13 @@
 import itertools
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from fedcond.experiments.launch.offline import QUIET
+from fedcond_app.launch.offline import QUIET
+from fedcond_app.launch.processes import Processes
 
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -16,18 +19,33 @@ def _private_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _no_flower_unless_marked(request, monkeypatch):
+    """`make quick` leaves out the tests marked `flower`, so no other may start its processes."""
+    if not request.node.get_closest_marker("flower"):
+        monkeypatch.setattr(Processes, "start", lambda *_: pytest.fail("mark this test `flower`"))
+
+
+@pytest.fixture
+def scratch():
+    """A short path, which Ray's sockets need."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
 @pytest.fixture
 def train(tmp_path):
     """Run a small simulation in process, and return its result."""
     from helpers import SMALL
 
     from fedcond_app.config.check import check_settings
-    from fedcond_app.inprocess import run_in_process
+    from fedcond_app.launch.in_process import InProcessLauncher
+    from fedcond_app.server.observers import Observer
 
     numbers = itertools.count()
 
     def run(*, workers=1, mods=(), observer=None, **values):
         values = SMALL | {"out": tmp_path / f"run{next(numbers)}"} | values
-        return run_in_process(check_settings(values), workers, observer, mods)
+        return InProcessLauncher(workers, mods).run(check_settings(values), observer or Observer())
 
     return run

@@ -15,18 +15,18 @@ import numpy as np
 import psutil
 
 from fedcond.errors import RunError
-from fedcond.experiments.launch.offline import private_environment
-from fedcond.experiments.launch.processes import Processes, last_lines
-from fedcond.experiments.launch.simulation import own_superlink
-from fedcond.experiments.launch.submission import write_app
+from fedcond.partitions.schema import agreed_schema
 from fedcond_app.config.base import inline_toml
 from fedcond_app.config.settings import Settings
-from fedcond_app.data import simulate
-from fedcond_app.hosting.resident import agreed_schema
-from fedcond_app.hosting.threads import usable_cpus
-from fedcond_app.learning.recipe import Recipe
+from fedcond_app.data.simulation import simulate
+from fedcond_app.launch.offline import private_environment
+from fedcond_app.launch.processes import Processes, last_lines
+from fedcond_app.launch.simulation import own_superlink
+from fedcond_app.launch.submission import write_app
+from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.storage.checkpoints import Checkpoints
 from fedcond_app.storage.files import read_json
+from fedcond_app.transport.threads import usable_cpus
 
 _PEERS = "fedcond.experiments.bench.peers"
 _FEDCOND = (sys.executable, "-m", "fedcond")
@@ -87,7 +87,7 @@ class Arena:
         gpus = cpus / usable_cpus() if settings.device == "cuda" else 0.0
         federation = f"num-supernodes={nodes} client-resources-num-cpus={cpus} "
         federation += f"client-resources-num-gpus={gpus} init-args-num-cpus={usable_cpus()}"
-        with own_superlink() as (processes, _, _):
+        with own_superlink() as (processes, _):
             command = [
                 "flwr",
                 "run",
@@ -145,11 +145,11 @@ class Arena:
         """Write the very samples, scaling and start that fedcond uses, for the peers to read."""
         folder, (_, population) = self._new_folder(), simulate(settings)
         clients = range(len(population.shares))
-        schema = agreed_schema(population, settings)
+        schema = agreed_schema(population, standardize=settings.standardize)
         for part, samples in (("train", population.train), ("test", population.test)):
             for name in "xy":
                 np.save(folder / f"{name}_{part}", [getattr(samples(c), name) for c in clients])
-        start = dict(Recipe(settings, schema, "cpu").start)
+        start = dict(ModelSetup(settings, schema, "cpu").start)
         # Our model flattens channels last, and theirs first.
         by_channel = start["hidden.weight"].reshape(128, -1, len(start["conv2.bias"]))
         start["hidden.weight"] = by_channel.swapaxes(1, 2).reshape(128, -1)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedcond.partitions.dataset import Array
+from fedcond.partitions.schema import agreed_schema
 from fedcond_app.config.settings import Settings
-from fedcond_app.data import simulate
-from fedcond_app.hosting.resident import agreed_schema
+from fedcond_app.data.simulation import simulate
 from fedcond_app.learning.machine import one_thread_each
-from fedcond_app.learning.recipe import Recipe
+from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import scaled
 
 
@@ -18,18 +18,18 @@ def client_seconds(settings: Settings, methods: Sequence[str]) -> Array:
     """Return by client and method the time of its statistic and of all its rounds' training."""
     _, population = simulate(settings)
     clients = range(len(population.shares))
-    schema = agreed_schema(population, settings)
-    recipes = [Recipe(settings.replacing(method=method), schema) for method in methods]
+    schema = agreed_schema(population, standardize=settings.standardize)
+    setups = [ModelSetup(settings.replacing(method=method), schema) for method in methods]
     seconds = np.zeros((len(clients), len(methods)))
     with one_thread_each():
         for client in clients:
             samples = population.train(client)
             x, y = schema.inputs(samples), schema.labels(samples)
             for place in np.roll(np.arange(len(methods)), client):
-                recipe, started = recipes[place], time.perf_counter()
-                vector = scaled(recipe.summarise(x, y), None) if recipe.statistic else None
+                setup, started = setups[place], time.perf_counter()
+                vector = scaled(setup.summarise(x, y), None) if setup.statistic else None
                 summarised = time.perf_counter()
-                recipe.learner(x, y, vector).train(recipe.start)
+                setup.learner(x, y, vector).train(setup.start)
                 a_round = time.perf_counter() - summarised
                 seconds[client, place] = summarised - started + settings.rounds * a_round
     return seconds

@@ -16,7 +16,7 @@ from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.scenarios.dealing import Request
 from fedcond_app.config import plugins
 from fedcond_app.config.settings import Settings
-from fedcond_app.hosting.threads import usable_cpus
+from fedcond_app.transport.threads import usable_cpus
 
 Contender = Callable[[Settings, int], Timing]
 _SWEEP_TRIALS = 24

@@ -1,10 +1,28 @@
-"""Settings from the command line and from a file."""
+"""Arguments that several commands share, and the settings that they amount to."""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 from fedcond.errors import InputError
 from fedcond_app.config.base import kebab, read_toml
+
+
+class Engine(StrEnum):
+    INPROCESS = "inprocess"
+    FLWR = "flwr"
+
+
+Pairs = Annotated[
+    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="See `fedcond settings`.")
+]
+Config = Annotated[Path | None, Option(help="A TOML file of settings; KEY=VALUE overrides it.")]
+Out = Annotated[Path | None, Option(help="By default a new folder under runs/.")]
+EngineOption = Annotated[Engine, Option(help="What carries the messages.")]
+Workers = Annotated[int | None, Option(min=1, help="Clients at work at once; by default all CPUs.")]
+Resume = Annotated[bool, Option("--resume", help="Go on with what --out holds.")]
 
 
 def gather(pairs: list[str] | None, config: Path | None, **flags: Any) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import typer
 from typer import Argument, Option
 
 from fedcond.errors import InputError, RunError
-from fedcond.experiments.commands import deploy
-from fedcond.experiments.commands.options import (
+from fedcond.experiments.commands import deploy, serve
+from fedcond.experiments.commands.arguments import (
     Config,
     Engine,
     EngineOption,
@@ -21,7 +21,11 @@ from fedcond.experiments.commands.options import (
     Pairs,
     Resume,
     Workers,
+    gather,
 )
+from fedcond_app.config.base import read_list
+from fedcond_app.launch.launchers import launcher_for
+from fedcond_app.launch.offline import QUIET
 
 app = typer.Typer(
     help="Federated learning when clients' data differ.",
@@ -48,13 +52,13 @@ def run(
     gpus_per_node: Annotated[float, Option(min=0, help="Fractions share a GPU.")] = 0,
 ) -> None:
     """Train one method."""
-    from fedcond.experiments.commands.arguments import gather
     from fedcond.experiments.commands.run import run_command
+    from fedcond_app.config.check import check_settings
 
     if engine is Engine.INPROCESS and (nodes or cpus_per_node or gpus_per_node):
         raise InputError("--nodes, --cpus-per-node and --gpus-per-node need --engine flwr")
-    values = gather(pairs, config, out=out, resume=resume)
-    run_command(values, engine, nodes or workers, cpus_per_node or 1, gpus_per_node)
+    settings = check_settings(gather(pairs, config, out=out, resume=resume))
+    run_command(settings, launcher_for(engine, nodes or workers, cpus_per_node or 1, gpus_per_node))
 
 
 @app.command()
@@ -70,11 +74,10 @@ def compare(
     resume: Resume = False,
 ) -> None:
     """Train several methods on the same data, starts, budget and server optimiser."""
-    from fedcond.experiments.commands.arguments import gather
     from fedcond.experiments.commands.compare import compare_command
 
     values = gather(pairs, config, out=out, resume=resume)
-    raise typer.Exit(compare_command(values, methods, seeds, engine, workers))
+    raise typer.Exit(compare_command(values, methods, seeds, launcher_for(engine, workers)))
 
 
 @app.command()
@@ -91,8 +94,8 @@ def sweep(
     gpus_per_trial: Annotated[float | None, Option(min=0)] = None,
 ) -> None:
     """Run a grid of trials on Ray. Run it again to go on, or to add what is new."""
-    from fedcond.experiments.commands.arguments import gather
-    from fedcond.experiments.commands.sweep import Placement, sweep_command
+    from fedcond.experiments.commands.sweep import sweep_command
+    from fedcond.experiments.studies.sweep import Placement
 
     placement = Placement(engine, workers, address, cpus_per_trial, gpus_per_trial)
     raise typer.Exit(sweep_command(file_or_name, gather(pairs, None, out=out), placement, dry_run))
@@ -114,48 +117,18 @@ def report(
 @app.command()
 def inspect(pairs: Pairs = None, *, config: Config = None, out: Out = None) -> None:
     """Show how the clients' data differ, and whether the statistic can see it."""
-    from fedcond.experiments.commands.arguments import gather
-    from fedcond.experiments.commands.inspect import inspect_command
+    from fedcond.experiments.commands.terminal import say, warn
+    from fedcond.experiments.report.inspection_page import write_inspection
 
-    inspect_command(gather(pairs, config, out=out))
-
-
-Client = Annotated[str | None, Option(help="A client of the run, by name.")]
-Reference = Annotated[Path | None, Option(help="A new site's labelled data.")]
-Reading = Annotated[
-    list[str] | None, Argument(metavar="[KEY=VALUE]...", help="How to read the files.")
-]
+    findings, warnings, page = write_inspection(gather(pairs, config, out=out))
+    say("\n".join(findings))
+    for warning in warnings:
+        warn(warning)
+    say(f"The figures are in {page}")
 
 
-@app.command()
-def predict(
-    run_dir: Annotated[Path, Argument(help="A run folder, or a site's state folder.")],
-    source: Annotated[Path, Argument(metavar="INPUT", help="Images, a table or an .npz file.")],
-    pairs: Reading = None,
-    *,
-    out: Annotated[Path, Option(help="The CSV file to write.")],
-    client: Client = None,
-    reference: Reference = None,
-) -> None:
-    """Label new samples with one client's model."""
-    from fedcond.experiments.commands.arguments import gather
-    from fedcond.experiments.commands.predict import predict_command
-
-    predict_command(run_dir, source, out, client, reference, gather(pairs, None))
-
-
-@app.command()
-def export(
-    run_dir: Annotated[Path, Argument(help="A run folder, or a site's state folder.")],
-    *,
-    out: Annotated[Path, Option(help="The .pt2 file to write.")],
-    client: Client = None,
-    reference: Reference = None,
-) -> None:
-    """Save one client's model as a file that needs only PyTorch."""
-    from fedcond.experiments.commands.predict import export_command
-
-    export_command(run_dir, out, client, reference)
+app.command()(serve.predict)
+app.command()(serve.export)
 
 
 @app.command()
@@ -166,13 +139,14 @@ def ensemble(
     out: Out = None,
     engine: EngineOption = Engine.INPROCESS,
     workers: Workers = None,
+    resume: Resume = False,
     server: Annotated[Path | None, Option(help="A running server's folder: use its sites.")] = None,
 ) -> None:
     """Train boosted trees at each site, combine them in many ways, and compare."""
-    from fedcond.experiments.commands.arguments import gather
     from fedcond.experiments.commands.ensemble import ensemble_command
 
-    ensemble_command(gather(pairs, config, out=out), engine, workers, server)
+    values = gather(pairs, config, out=out, resume=resume)
+    ensemble_command(values, launcher_for(engine, workers), server)
 
 
 @app.command()
@@ -188,10 +162,15 @@ def bench(
     out: Out = None,
 ) -> None:
     """Time fedcond beside stock Flower, pfl and a bare PyTorch loop."""
-    from fedcond.experiments.commands.arguments import gather
-    from fedcond.experiments.commands.bench import bench_command
+    from fedcond.experiments.bench.run import run_bench
 
-    bench_command({"device": device} | gather(pairs, None, out=out), suites, repeats, pfl_python)
+    values = {"device": device} | gather(pairs, None, out=out)
+    names = read_list(suites, "--suites")
+    measures, record = run_bench(values, names, repeats, pfl_python, typer.echo)
+    for one in measures:
+        target = f"at least {one.at_least}" if one.at_least else f"at most {one.at_most}"
+        typer.echo(f"{one.value:6.2f}  {one.name} ({target}: {'met' if one.met else 'MISSED'})")
+    typer.echo(f"Every timing is in {record}")
 
 
 @app.command()
@@ -199,8 +178,8 @@ def settings(
     *, ensemble: Annotated[bool, Option("--ensemble", help="Those of `ensemble`.")] = False
 ) -> None:
     """List every setting, with its default."""
+    from fedcond_app.config.ensemble import EnsembleSettings
     from fedcond_app.config.settings import Settings
-    from fedcond_app.ensemble.settings import EnsembleSettings
 
     for key, default, meaning in (EnsembleSettings if ensemble else Settings).reference():
         typer.echo(f"{key + '=' + default:32}{meaning.replace('`', '')}")
@@ -210,11 +189,7 @@ app.add_typer(deploy.app, name="deploy")
 
 
 def main() -> None:
-    from fedcond.experiments.launch.offline import QUIET
-    from fedcond_app.config.plugins import PLUGIN_PATH
-
     os.environ.update(QUIET)
-    os.environ.setdefault(PLUGIN_PATH, str(Path.cwd()))
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
     atexit.register(gc.freeze)  # Collecting torch's objects on the way out takes half a second.

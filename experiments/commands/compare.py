@@ -8,12 +8,11 @@ from fedcond.experiments.commands.run import describe
 from fedcond.experiments.studies.comparison import Comparison
 from fedcond.experiments.studies.plan import Trial
 from fedcond_app.config.base import read_list
-from fedcond_app.table import result_table
+from fedcond_app.launch.launchers import Launcher
+from fedcond_app.server.table import result_table
 
 
-def compare_command(
-    values: Mapping[str, Any], methods: str, seeds: int, engine: str, workers: int | None
-) -> int:
+def compare_command(values: Mapping[str, Any], methods: str, seeds: int, launcher: Launcher) -> int:
     comparison = Comparison(values, read_list(methods, "--methods"), seeds)
     rounds, folder = comparison.settings.rounds, comparison.folder.path
     with terminal.progress_bar(rounds * len(comparison.trials), "") as bar:
@@ -22,7 +21,7 @@ def compare_command(
             bar.offset = place * rounds
             bar.label(f"{trial.method}, seed {trial.seed}")
 
-        results = comparison.run(engine, workers, bar, on_trial)
+        results = comparison.run(launcher, bar, on_trial)
     from fedcond.experiments.report.curves import save_curves
 
     terminal.out.print(result_table(results, describe(comparison.settings.as_config())))

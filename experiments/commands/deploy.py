@@ -7,7 +7,8 @@ import typer
 from typer import Argument, Option
 
 from fedcond.errors import InputError
-from fedcond.experiments.commands.options import Config, Out, Pairs, Resume
+from fedcond.experiments.commands.arguments import Config, Out, Pairs, Resume, gather
+from fedcond_app.config.base import read_list
 
 app = typer.Typer(help="Run on real sites.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -27,8 +28,7 @@ def init(
     ] = None,
 ) -> None:
     """Write certificates, keys, start scripts and a Compose file."""
-    from fedcond.experiments.deployment.kit import ServerConfig, write_kit
-    from fedcond_app.config.base import read_list
+    from fedcond_app.deploy.kit import ServerConfig, write_kit
 
     pairs = [entry.partition("=") for entry in public_key or ()]
     if not all(file for *_, file in pairs):
@@ -42,7 +42,7 @@ def init(
 @app.command()
 def key(*, out: Annotated[Path, Option(help="A folder for the pair.")] = Path()) -> None:
     """Make a site's key pair. Hand over node.pub, and keep node.key."""
-    from fedcond.experiments.deployment.keys import write_node_key
+    from fedcond_app.deploy.keys import write_node_key
 
     write_node_key(out)
     typer.echo(f"Send {out / 'node.pub'} to the server's operator.")
@@ -51,7 +51,7 @@ def key(*, out: Annotated[Path, Option(help="A folder for the pair.")] = Path())
 @app.command()
 def server(folder: ServerFolder) -> None:
     """Run the server until it is stopped."""
-    from fedcond.experiments.deployment.roles import run_server
+    from fedcond_app.deploy.roles import run_server
 
     run_server(folder, typer.echo)
 
@@ -63,7 +63,7 @@ def site(
     server: Annotated[str | None, Option(help="HOST:PORT, in place of site.toml's.")] = None,
 ) -> None:
     """Run a site's node until it is stopped."""
-    from fedcond.experiments.deployment.roles import run_site
+    from fedcond_app.deploy.roles import run_site
 
     run_site(folder, server, typer.echo)
 
@@ -78,10 +78,12 @@ def run(
     resume: Resume = False,
 ) -> None:
     """Train on the sites of a running server, from the server's machine."""
-    from fedcond.experiments.commands.arguments import gather
-    from fedcond.experiments.commands.deployed_run import run_on_server
+    from fedcond.experiments.commands.run import run_command
+    from fedcond_app.config.settings import Settings
+    from fedcond_app.deploy.launchers import SitesLauncher, on_server
 
-    run_on_server(folder, gather(pairs, config, out=out, resume=resume))
+    settings = on_server(Settings, gather(pairs, config, out=out, resume=resume), folder)
+    run_command(settings, SitesLauncher(folder))
 
 
 @app.command()
@@ -89,7 +91,9 @@ def local(
     pairs: Pairs = None, *, config: Config = None, out: Out = None, resume: Resume = False
 ) -> None:
     """Bring a real federation up on this machine, train, and take it down."""
-    from fedcond.experiments.commands.arguments import gather
-    from fedcond.experiments.commands.deployed_run import run_locally
+    from fedcond.experiments.commands.run import run_command
+    from fedcond_app.deploy.local import local_federation
 
-    run_locally(gather(pairs, config, out=out, resume=resume))
+    with local_federation(gather(pairs, config, out=out, resume=resume)) as (settings, launcher):
+        run_command(settings, launcher)
+    typer.echo(f"Each site's own model is in {Path(settings.out) / 'sites'}")

@@ -1,30 +1,22 @@
-"""`fedcond run`."""
+"""`fedcond run`, and its twins under `fedcond deploy`."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fedcond.experiments.commands import terminal
-from fedcond.experiments.engines import run_on
-from fedcond_app.config.check import check_settings
-from fedcond_app.storage.run_folder import out_path
-from fedcond_app.table import result_table
+from fedcond_app.config.settings import Settings
+from fedcond_app.launch.launchers import Launcher
+from fedcond_app.server.table import result_table
 
 
-def run_command(
-    values: Mapping[str, Any], engine: str, workers: int | None, cpus: int, gpus: float
-) -> None:
-    settings = check_settings(values)
-    folder = out_path(settings.out)
+def run_command(settings: Settings, launcher: Launcher) -> None:
+    folder = Path((settings := settings.placed()).out)
     with terminal.progress_bar(settings.rounds, settings.method) as bar:
-        result = run_on(engine, settings.replacing(out=str(folder)), bar, workers, cpus, gpus)
-    conclude(result, folder)
-
-
-def conclude(result: Mapping[str, Any], folder: Path) -> None:
+        result = launcher.run(settings, bar)
     from fedcond.experiments.report.curves import save_curves
 
-    results = {result["config"]["method"]: [result]}
+    results = {settings.method: [result]}
     terminal.out.print(result_table(results, describe(result["config"])))
     for note in result["notes"]:
         terminal.say(f"Note: {note}.")

@@ -24,9 +24,8 @@ _PREFERRED_BASES = ("conditional-sketch", "conditional", "fedavg")
 
 
 def write_report(folder: Path, out: Path | None = None, against: str | None = None) -> Path:
-    if (folder / "result.json").exists() and "kind" in (
-        result := read_json(folder / "result.json")
-    ):
+    result = read_json(file) if (file := folder / "result.json").exists() else {}
+    if result.get("kind") == "ensemble":
         if result["status"] != "completed":
             raise InputError(f"the run in {folder} is {result['status']}, not completed")
         return write_ensemble_report(result, out or folder / "report")

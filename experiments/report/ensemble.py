@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
+from rich import filesize
 
 from fedcond.experiments.report.page import Page
 from fedcond.experiments.report.style import add_legend, literal, panels
-from fedcond_app.table import byte_size
 
 _AT_THRESHOLD = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "F1": "f1"}
 _ERROR_COLUMNS = ["MAE", "MAE, 95%", "RMSE", "RMSE, 95%", "worst site MAE", "worst site RMSE"]
@@ -29,8 +29,8 @@ def shown_errors(result: Mapping[str, Any]) -> pd.DataFrame:
         if "f1" in row:
             cells |= {title: _number(row[key], ".2f") for title, key in _AT_THRESHOLD.items()}
             cells["MAE above"] = _number(row["mae_above"])
-        cells |= {"exchanges": str(row["exchanges"]), "bytes": byte_size(row["bytes"])}
-        cells |= {"model size": byte_size(row["model_bytes"]), "trees": str(row["trees"])}
+        cells |= {"exchanges": str(row["exchanges"]), "bytes": filesize.decimal(row["bytes"])}
+        cells |= {"model size": filesize.decimal(row["model_bytes"]), "trees": str(row["trees"])}
         cells["µs a row"] = f"{row['microseconds_per_row']:.1f}"
         rows.append(cells | {"what left each site": row["left_each_site"]})
     return pd.DataFrame(rows)

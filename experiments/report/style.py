@@ -58,14 +58,8 @@ def add_legend(figure: Figure) -> None:
     if entries:
         longest = max(map(len, entries))
         columns = max(1, min(6, int(figure.get_figwidth() * 14 // (longest + 7))))
-        figure.legend(
-            entries.values(),
-            entries,
-            loc="outside lower center",
-            ncols=columns,
-            frameon=False,
-            fontsize=9,
-        )
+        look: dict[str, Any] = {"ncols": columns, "frameon": False, "fontsize": 9}
+        figure.legend(entries.values(), entries, loc="outside lower center", **look)
 
 
 def literal(text: object) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
-
-from fedcond_app.table import byte_size
+from rich import filesize
 
 
 def _percent(row: Any) -> str:
@@ -38,7 +37,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "A_AUC": ("auc_accuracy", _percent),
     "Rand index": ("adjusted_rand_index", lambda row: f"{row.mean_:.2f}"),
     "steps if unseen": ("unseen_steps", lambda row: f"{row.mean_:.0f}"),
-    "bytes": ("bytes", lambda row: byte_size(row.mean_)),
+    "bytes": ("bytes", lambda row: filesize.decimal(round(row.mean_))),
     "seconds": ("seconds", lambda row: f"{row.mean_:.1f}"),
 }
 _MEASURE_NAMES = {"accuracy": "mean", "unseen_accuracy": "unseen", "worst_accuracy": "worst"}

@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fedcond.errors import InputError, RunError
-from fedcond.experiments.engines import run_on
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.plan import Sweep, Trial, plan
 from fedcond_app.config.base import read_table
 from fedcond_app.config.check import check_settings
-from fedcond_app.config.settings import Settings
-from fedcond_app.data import simulate
+from fedcond_app.config.settings import Settings, out_path
+from fedcond_app.data.simulation import simulate
+from fedcond_app.launch.launchers import Launcher
 from fedcond_app.server.observers import Observer
-from fedcond_app.storage.run_folder import out_path
 
 USUAL_METHODS = ("local", "fedavg", "finetune", "oracle", "conditional", "conditional-sketch")
 
@@ -44,8 +43,7 @@ class Comparison:
 
     def run(
         self,
-        engine: str,
-        workers: int | None,
+        launcher: Launcher,
         observer: Observer,
         on_trial: Callable[[int, Trial], None] = lambda *_: None,
     ) -> dict[str, list[dict[str, Any]]]:
@@ -59,7 +57,7 @@ class Comparison:
                     continue
                 where = {"out": str(folder.folder_of(trial)), "resume": True}
                 try:
-                    run_on(engine, Settings.parse(trial.settings | where), observer, workers)
+                    launcher.run(Settings.parse(trial.settings | where), observer)
                 except (InputError, RunError) as error:
                     folder.record_failure(trial, str(error))
                     observer.warn(f"{trial.method}, seed {trial.seed}, failed: {error}")

@@ -5,11 +5,11 @@ import time
 
 import numpy as np
 
+from fedcond.partitions.schema import Feature, Schema
 from fedcond_app.config.settings import Settings
-from fedcond_app.data import load_dataset
+from fedcond_app.data.loading import load_dataset
 from fedcond_app.learning.machine import one_thread_each
-from fedcond_app.learning.recipe import Recipe
-from fedcond_app.learning.schema import Feature, Schema
+from fedcond_app.learning.setup import ModelSetup
 
 # Training samples, shape and classes of the sets that a dry run should not have to download.
 _DOWNLOADS = {
@@ -55,11 +55,11 @@ def _time_a_step(settings: Settings, shape: tuple[int, ...], classes: int) -> fl
         image_shape=shape if len(shape) == 3 else None,
         features=tuple(Feature(name=str(place)) for place in range(shape[-1])),
     )
-    recipe = Recipe(settings.replacing(statistic="none", local_epochs=1), schema, "cpu")
+    setup = ModelSetup(settings.replacing(statistic="none", local_epochs=1), schema, "cpu")
     count = _TIMED_STEPS * settings.batch_size
     with one_thread_each():
-        learner = recipe.learner(recipe.made_up_inputs(count), np.arange(count) % classes)
-        learner.train(recipe.start)
+        learner = setup.learner(setup.made_up_inputs(count), np.arange(count) % classes)
+        learner.train(setup.start)
         started = time.process_time()
-        learner.train(recipe.start)
+        learner.train(setup.start)
     return (time.process_time() - started) / _TIMED_STEPS

@@ -97,17 +97,10 @@ class Study:
 def over_seeds(values: Sequence[float] | Any) -> dict[str, Any]:
     """Student's interval. One seed has neither a deviation nor an interval."""
     count, mean = len(values), float(np.mean(values))
-    if count < 2:
-        return {"seeds": count, "mean": mean, "sd": math.nan, "low": math.nan, "high": math.nan}
-    deviation = float(np.std(values, ddof=1))
+    deviation = float(np.std(values, ddof=1)) if count > 1 else math.nan
     reach = float(stats.t.ppf(0.975, count - 1)) * deviation / math.sqrt(count)
-    return {
-        "seeds": count,
-        "mean": mean,
-        "sd": deviation,
-        "low": mean - reach,
-        "high": mean + reach,
-    }
+    interval = {"low": mean - reach, "high": mean + reach}
+    return {"seeds": count, "mean": mean, "sd": deviation, **interval}
 
 
 def paired(gaps: Any) -> dict[str, Any]:

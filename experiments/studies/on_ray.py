@@ -8,10 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from fedcond.errors import InputError, one_line
-from fedcond.experiments.launch.offline import environment, private_environment, scratch_root
 from fedcond.experiments.studies.plan import Resources, Trial
+from fedcond_app.config.settings import Settings
+from fedcond_app.launch.launchers import Launcher, launcher_for
+from fedcond_app.launch.offline import private_environment, scratch_root
+from fedcond_app.server.observers import Observer
 
 Outcome = dict[str, bytes] | str  # a trial's files, or why it failed
 
@@ -29,7 +33,8 @@ def run_on_ray(
             num_gpus=resources.gpus,
             max_retries=_RETRIES_AFTER_A_LOST_WORKER,
         )(run_trial)
-        running = {task.remote(trial.settings, resources.cpus): trial for trial in trials}
+        launcher = launcher_for("inprocess", resources.cpus)
+        running = {task.remote(trial.settings, launcher): trial for trial in trials}
         while running:
             (done,), _ = ray.wait(list(running))
             try:
@@ -39,23 +44,16 @@ def run_on_ray(
             yield running.pop(done), outcome
 
 
-def run_trial(values: dict[str, Any], workers: int) -> Outcome:
-    from fedcond_app.config.settings import Settings
-    from fedcond_app.inprocess import run_in_process
-
+def run_trial(values: dict[str, Any], launcher: Launcher) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="fedcond-trial-") as scratch:
         try:
-            run_in_process(
-                Settings.parse({**values, "out": scratch, "checkpoint-every": 0}), workers
-            )
+            settings = Settings.parse({**values, "out": scratch, "checkpoint-every": 0})
+            launcher.run(settings, Observer())
         except Exception as error:
             return one_line(error)
-        return small_files(Path(scratch))
-
-
-def small_files(run: Path) -> dict[str, bytes]:
-    files = [run / "result.json", run / "metrics.csv", *run.glob("tensorboard/*")]
-    return {file.relative_to(run).as_posix(): file.read_bytes() for file in files}
+        run = Path(scratch)
+        files = [run / "result.json", run / "metrics.csv", *run.glob("tensorboard/*")]
+        return {file.relative_to(run).as_posix(): file.read_bytes() for file in files}
 
 
 @contextmanager
@@ -63,7 +61,7 @@ def _connected(address: str | None, cpus: int | None) -> Iterator[Any]:
     address = address or os.environ.get("RAY_ADDRESS")
     with (
         tempfile.TemporaryDirectory(dir=scratch_root(), ignore_cleanup_errors=True) as scratch,
-        environment(private_environment(Path(scratch), own_ray=not address)),
+        patch.dict(os.environ, private_environment(Path(scratch), own_ray=not address)),
     ):
         import ray  # reads its switches on import
 

@@ -1,16 +1,39 @@
 """All that can be checked without data."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from fedcond.errors import InputError
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
-from fedcond_app.config.settings import Settings
+from fedcond_app.config.ensemble import EnsembleSettings, check_ensemble
+from fedcond_app.config.methods import choose
+from fedcond_app.config.settings import RunSettings, Settings
+
+Kind = TypeVar("Kind", bound=RunSettings)
+
+
+def whole_settings(config: Mapping[str, Any]) -> RunSettings:
+    """Read a config that has every key, as Flower's and stored ones do, and so shows its kind."""
+    return (EnsembleSettings if "trees" in config else Settings).parse(config)
 
 
 def check_settings(values: Mapping[str, Any]) -> Settings:
-    settings = Settings.parse(values)
+    return check(Settings.parse(values))
+
+
+def check(settings: Kind) -> Kind:
+    if settings.resume and not settings.out:
+        raise InputError("resuming needs the run's folder in --out")
+    settings.loaded_mods()
+    if isinstance(settings, EnsembleSettings):
+        check_ensemble(settings)
+    elif isinstance(settings, Settings):
+        _check_network(settings)
+    return settings
+
+
+def _check_network(settings: Settings) -> None:
     kinds: tuple[plugins.Kind, ...] = ("method", "statistic", "model", "shift")
     for kind in kinds:
         name = getattr(settings, kind)
@@ -19,15 +42,9 @@ def check_settings(values: Mapping[str, Any]) -> Settings:
         read_table(getattr(settings, f"{kind}_args"), f"{kind}-args")
     if settings.tasks > settings.rounds:
         raise InputError(f"tasks={settings.tasks} do not fit into rounds={settings.rounds}")
-    if settings.resume and not settings.out:
-        raise InputError("resuming needs the run's folder in --out")
     if settings.second_dataset and settings.shift != "domain":
         raise InputError("second-dataset serves shift=domain only")
     if settings.deployed and settings.shift not in ("auto", "natural"):
         raise InputError(f"sites bring their own data, so shift={settings.shift} cannot apply")
-
-    from fedcond_app.config.methods import choose  # imports Flower, which takes a second
-
     if choose(settings).kind.reference and settings.deployed:
         raise InputError(f"method={settings.method} is a reference that runs in simulation only")
-    return settings

@@ -56,6 +56,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
 }
 PLUGIN_PATH = "FEDCOND_PLUGIN_PATH"
+_OURS = ("fedcond.", "fedcond_app.")
 _ONCE_TOP_LEVEL = ("strategies.", "partitions.")
 _GROUPS = {"shift": "fedcond.scenarios"}
 
@@ -75,6 +76,11 @@ def load(kind: Kind, name: str) -> Any:
     return import_target(locate(kind, name, BUILT_IN[kind]), f"{kind}={name}")
 
 
+def plugin_folder() -> str:
+    """Return where the user's own modules lie. Processes that work elsewhere are told."""
+    return os.environ.get(PLUGIN_PATH) or os.getcwd()
+
+
 def current_name(target: str) -> str:
     """Return today's spelling of a module of ours that format 1 stored without `fedcond.`."""
     return f"fedcond.{target}" if target.startswith(_ONCE_TOP_LEVEL) else target
@@ -83,7 +89,7 @@ def current_name(target: str) -> str:
 def import_target(target: str, setting: str) -> Any:
     module, _, attribute = target.partition(":")
     # Last on the path, where a folder of the user's cannot hide an installed package.
-    if (folder := os.environ.get(PLUGIN_PATH)) and folder not in sys.path:
+    if not module.startswith(_OURS) and (folder := plugin_folder()) not in sys.path:
         sys.path.append(folder)
     try:
         found: Any = _import(module)

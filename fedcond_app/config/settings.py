@@ -1,6 +1,8 @@
 """Every setting of a run: the same keys in `--run-config`, on the command line and in sweeps."""
 
 import os
+import secrets
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -9,7 +11,8 @@ from pydantic import Field
 
 from fedcond.partitions.scenarios.dealing import Request
 from fedcond.partitions.sources.named import NAMES
-from fedcond_app.config.base import Checked
+from fedcond_app.config import plugins
+from fedcond_app.config.base import Checked, read_list
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=0)]
@@ -19,12 +22,22 @@ Part = Annotated[float, Field(gt=0, lt=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 SITES = "sites"
+# How a file is written, which may differ from one to the next.
+FILE_KEYS = ("label-column", "missing-values", "header", "decimal", "encoding")
 # Sites may join a deployed run when it is resumed.
 SITE_COUNT_KEYS = frozenset({"clients", "unseen-clients"})
 # These change how a run is carried out, not what it computes, so a resumed run may change them.
 EXECUTION_KEYS = frozenset(
     {"out", "resume", "data-dir", "timeout", "quorum", "checkpoint-every", "tensorboard", "device"}
 )
+
+
+def new_token() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
+def out_path(out: str | Path | None) -> Path:
+    return (Path(out).expanduser() if out else Path("runs") / new_token()).absolute()
 
 
 class DataSettings(Checked):
@@ -89,15 +102,40 @@ class DataSettings(Checked):
         return self.model_copy(update=changes)
 
 
-class Settings(DataSettings):
+class RunSettings(DataSettings):
+    """What runs of networks and of tree ensembles have in common."""
+
+    kind: ClassVar[str]
+
+    clients: Positive = Field(10, description="Training clients, or sites to wait for")
+    mods: str = Field("", description="Flower mods around each client, as `module:name`s")
+    timeout: Rate = Field(3600.0, description="Seconds to wait for a reply, or for sites to join")
+    out: str = Field("", description="The run folder; empty for a new one under `runs/`")
+    resume: bool = Field(False, description="Go on with the run in `out`")
+
+    @property
+    def named_unseen(self) -> int:
+        unseen = getattr(self, "unseen_clients", 0)
+        return 0 if unseen == "auto" else unseen
+
+    def loaded_mods(self) -> list[Any]:
+        return [plugins.import_target(m, f"mods={m}") for m in read_list(self.mods, "mods")]
+
+    def placed(self) -> Self:
+        """Return them with absolute paths, and with the run's folder chosen."""
+        return self.anchored().replacing(out=str(out_path(self.out)))
+
+
+class Settings(RunSettings):
     """A run of one method."""
+
+    kind = "network"
 
     shift: str = Field(
         "auto", description="`auto`: `natural` if the data names clients, or `label`"
     )
     shift_args: str = Field("", description="The scenario's arguments, as an inline TOML table")
     clusters: Positive | Auto = Field("auto", description="True clusters: 2, or 4 for `combined`")
-    clients: Positive = Field(10, description="Training clients, or sites to wait for")
     unseen_clients: Count | Auto = Field(
         "auto", description="Clients that never train: one per cluster, or none for `natural`"
     )
@@ -140,14 +178,11 @@ class Settings(DataSettings):
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto`: a GPU if visible")
     precision: Literal["float32", "bfloat16"] = Field("float32", description="Of training steps")
-    timeout: Rate = Field(3600.0, description="Seconds to wait for a reply, or for sites to join")
     quorum: Fraction = Field(0.5, description="The share of asked clients that must answer soundly")
     checkpoint_every: Count = Field(
         1, description="Rounds between checkpoints; 0 for the last only"
     )
     tensorboard: bool = Field(False, description="Log evaluations to the run folder")
-    out: str = Field("", description="The run folder; empty for a new one under `runs/`")
-    resume: bool = Field(False, description="Go on with the run in `out`")
 
     def task_of(self, server_round: int) -> int:
         return max(server_round - 1, 0) * self.tasks // self.rounds

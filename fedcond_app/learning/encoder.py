@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fedcond_app.learning.schema import Schema
+from fedcond.partitions.schema import Schema
 
 _MOST_DEVIATIONS = 10.0
 

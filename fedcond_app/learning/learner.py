@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.optim.sgd import sgd
 
 from fedcond.partitions.dataset import Array
@@ -18,6 +17,7 @@ from fedcond.partitions.splits import hold_out
 from fedcond.strategies.core.weights import Weights, only
 from fedcond_app.learning.conditioning import dense_layers, set_vector
 from fedcond_app.learning.machine import seeded_torch
+from fedcond_app.learning.tasks import Classification, Task
 
 _SCORING_BATCH = 128
 
@@ -58,6 +58,7 @@ class TorchLearner:
     export: Callable[[], Weights] | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     effort: Effort = field(default_factory=Effort)
+    task: Task = field(default_factory=Classification)
 
     @property
     def examples(self) -> int:
@@ -121,7 +122,7 @@ class TorchLearner:
 
     def loss(self, weights: Weights) -> float:
         load_weights(self.model, weights)
-        return float(functional.cross_entropy(predict_logits(self.model, self.x), self.y))
+        return float(self.task.loss(predict_logits(self.model, self.x), self.y))
 
     def gradient(self, weights: Weights) -> Weights:
         load_weights(self.model, weights)
@@ -169,7 +170,7 @@ class TorchLearner:
         for parameter in parameters:
             parameter.grad = None
         with torch.autocast(self.x.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-            loss = functional.cross_entropy(self.model(_take(self.x, rows)), self.y[rows])
+            loss = self.task.loss(self.model(_take(self.x, rows)), self.y[rows])
         loss.backward(inputs=parameters)
         return loss.detach()
 

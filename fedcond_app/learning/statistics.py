@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from pydantic import BaseModel, PositiveInt
+from pydantic import PositiveInt
 
 from fedcond.partitions.dataset import Array
+from fedcond_app.storage.card import Scaling
 
 _LOG_FLOOR = 1e-6
 _LARGEST_ENTRY = 32.0  # Larger inputs make local SGD diverge.
@@ -93,18 +94,10 @@ EIGENVALUES = Statistic(eigenvalues, positive=True)
 SKETCH = Statistic(sketch, shapes_head=True)
 
 
-class Scaling(BaseModel, frozen=True):
-    """Each entry's mean and deviation over the training clients."""
-
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
-    of_logs: bool
-
-    @classmethod
-    def fit(cls, vectors: Sequence[Array], *, of_logs: bool) -> "Scaling":
-        values = _logs(np.stack(vectors)) if of_logs else np.stack(vectors)
-        deviation = np.where(values.std(axis=0) > 1e-6, values.std(axis=0), 1.0)
-        return cls(mean=values.mean(axis=0).tolist(), deviation=deviation.tolist(), of_logs=of_logs)
+def fit_scaling(vectors: Sequence[Array], *, of_logs: bool) -> Scaling:
+    values = _logs(np.stack(vectors)) if of_logs else np.stack(vectors)
+    deviation = np.where(values.std(axis=0) > 1e-6, values.std(axis=0), 1.0)
+    return Scaling(mean=values.mean(axis=0).tolist(), deviation=deviation.tolist(), of_logs=of_logs)
 
 
 def scaled(vector: Array, scaling: Scaling | None) -> Array:

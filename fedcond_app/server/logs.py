@@ -1,13 +1,17 @@
 """What a ServerApp logs. Launchers read it, since `flwr run` exits 0 whatever happens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from logging import ERROR, INFO
+from logging import ERROR, INFO, WARNING
+from typing import Any
 
 from flwr.common import log
 
 from fedcond.errors import InputError, one_line
-from fedcond_app.storage.run_folder import RunFolder
+from fedcond_app.config.settings import RunSettings
+from fedcond_app.server.observers import Observer
+from fedcond_app.server.table import as_text, result_table
+from fedcond_app.storage.checkpoints import Progress
 
 ROUND = "fedcond: round "
 BAD_INPUT = "fedcond: bad input: "
@@ -15,12 +19,22 @@ FAILED = "fedcond: failed: "
 DONE = "fedcond: the run is in "
 
 
-def log_round(done: int, total: int) -> None:
-    log(INFO, "%s%d of %d", ROUND, done, total)
+class Logged(Observer):
+    def __init__(self, settings: RunSettings) -> None:
+        self._settings, self._logged = settings, 0
 
+    def advanced(self, progress: Progress) -> None:
+        if progress.round > self._logged:
+            log(INFO, "%s%d", ROUND, progress.round)
+        self._logged = progress.round
 
-def log_end(folder: RunFolder) -> None:
-    log(INFO, "%s%s", DONE, folder.path)
+    def warn(self, text: str) -> None:
+        log(WARNING, "fedcond: %s", text)
+
+    def ended(self, result: Mapping[str, Any]) -> None:
+        if "summary" in result:
+            log(INFO, "\n%s", as_text(result_table({result["config"]["method"]: [result]})))
+        log(INFO, "%s%s", DONE, self._settings.out)
 
 
 @contextmanager

@@ -1,15 +1,16 @@
 """From a run's scores to its measures, `result.json` and `metrics.csv`."""
 
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from fedcond.partitions.schema import Description
 from fedcond_app.config.settings import Settings
-from fedcond_app.learning.schema import Description
 from fedcond_app.storage.checkpoints import Progress, Score
 from fedcond_app.storage.files import write_csv
 from fedcond_app.storage.run_folder import RunFolder
@@ -25,83 +26,68 @@ def versions(learner: str = "torch") -> dict[str, str]:
     return found
 
 
-def final_scores(progress: Progress) -> dict[int, Score]:
-    return {score.client: score for score in progress.scores if score.round == progress.round}
+class Results:
+    """Keys are named after `metric`, the task's headline."""
 
+    def __init__(self, roster: Sequence[Description], progress: Progress, metric: str) -> None:
+        self._roster, self._progress, self.metric = roster, progress, metric
+        self.final = {s.client: s for s in progress.scores if s.round == progress.round}
 
-def summarise(
-    settings: Settings,
-    roster: Sequence[Description],
-    progress: Progress,
-    peers: Mapping[int, list[int]],
-) -> dict[str, Any]:
-    final = final_scores(progress).values()
-    seen = [score for score in final if roster[score.client].seen]
-    unseen = [score for score in final if not roster[score.client].seen]
-    accuracies = [score.accuracy for score in seen]
-    sizes = [roster[score.client].test_examples for score in seen]
-    by_round = {point["round"]: point["accuracy"] for point in curve(roster, progress)}
-    five = [by_round.get(server_round) for server_round in settings.evenly_spaced_rounds()]
-    drawn = (roster[a].cluster == roster[b].cluster for a, own in peers.items() for b in own)
-    return {
-        "accuracy": fmean(accuracies),
-        "weighted_accuracy": fmean(accuracies, sizes),
-        "worst_accuracy": min(accuracies),
-        "p10_accuracy": float(np.percentile(accuracies, 10)),
-        "unseen_accuracy": _mean(score.accuracy for score in unseen),
-        "unseen_steps": _mean(score.steps for score in unseen),
-        "others_accuracy": _mean(
-            s.facts["others_accuracy"] for s in seen if "others_accuracy" in s.facts
-        ),
-        "auc_accuracy": None if None in five else _mean(five),
-        "adjusted_rand_index": _rand_index(roster, seen),
-        "own_cluster_peers": _mean(drawn),
-        "bytes_up": progress.bytes_up,
-        "bytes_down": progress.bytes_down,
-        "evaluation_bytes": progress.evaluation_bytes,
-        "seconds": round(progress.seconds, 3),
-    }
-
-
-def curve(roster: Sequence[Description], progress: Progress) -> list[dict[str, Any]]:
-    by_round: dict[int, list[Score]] = {}
-    for score in progress.scores:
-        by_round.setdefault(score.round, []).append(score)
-    return [
-        {
-            "round": server_round,
-            "accuracy": _mean(s.accuracy for s in scores if roster[s.client].seen),
-            "unseen_accuracy": _mean(s.accuracy for s in scores if not roster[s.client].seen),
-            "bytes": scores[0].bytes_moved,
+    def summary(self, settings: Settings, peers: Mapping[int, list[int]]) -> dict[str, Any]:
+        roster, metric, others = self._roster, self.metric, f"others_{self.metric}"
+        seen, unseen = self._split(self.final.values())
+        values = [score.metrics[metric] for score in seen]
+        by_round = {point["round"]: point[metric] for point in self.curve()}
+        five = [by_round.get(server_round) for server_round in settings.evenly_spaced_rounds()]
+        drawn = (roster[a].cluster == roster[b].cluster for a, own in peers.items() for b in own)
+        return {
+            metric: fmean(values),
+            f"weighted_{metric}": fmean(values, [roster[s.client].test_examples for s in seen]),
+            f"worst_{metric}": min(values),
+            f"p10_{metric}": float(np.percentile(values, 10)),
+            f"unseen_{metric}": _mean(score.metrics[metric] for score in unseen),
+            "unseen_steps": _mean(score.steps for score in unseen),
+            others: _mean(score.facts[others] for score in seen if others in score.facts),
+            f"auc_{metric}": None if None in five else _mean(five),
+            "adjusted_rand_index": _rand_index(roster, seen),
+            "own_cluster_peers": _mean(drawn),
+            **self._progress.model_dump(include={"bytes_up", "bytes_down", "evaluation_bytes"}),
+            "seconds": round(self._progress.seconds, 3),
         }
-        for server_round, scores in by_round.items()
-    ]
 
+    def curve(self) -> list[dict[str, Any]]:
+        points, metric = [], self.metric
+        for server_round, group in groupby(self._progress.scores, lambda score: score.round):
+            scores = list(group)
+            seen, unseen = (_mean(s.metrics[metric] for s in part) for part in self._split(scores))
+            means = {metric: seen, f"unseen_{metric}": unseen}
+            points.append({"round": server_round, **means, "bytes": scores[0].bytes_moved})
+        return points
 
-def client_entries(roster: Sequence[Description], progress: Progress) -> list[dict[str, Any]]:
-    final = final_scores(progress)
-    entries = []
-    for index, client in enumerate(roster):
-        entry: dict[str, Any] = {
-            "client": client.name,
-            **client.model_dump(include={"cluster", "seen", "train_examples", "test_examples"}),
-            "accuracy": None,
-        }
-        if score := final.get(index):
-            entry |= {"accuracy": score.accuracy, "steps": score.steps, **score.facts}
-            entry |= {"model_sha256": score.model_sha256} if score.model_sha256 else {}
-        entries.append(entry)
-    return entries
+    def clients(self) -> list[dict[str, Any]]:
+        entries = []
+        for index, client in enumerate(self._roster):
+            own = client.model_dump(include={"cluster", "seen", "train_examples", "test_examples"})
+            entry = {"client": client.name, **own, self.metric: None}
+            if score := self.final.get(index):
+                entry |= {self.metric: score.metrics[self.metric], "steps": score.steps}
+                entry |= score.facts | score.model_dump(include={"model_sha256"}, exclude_none=True)
+            entries.append(entry)
+        return entries
 
+    def write_metrics(self, folder: RunFolder) -> None:
+        names = (self.metric, "loss")
+        header = ("round", "client", "cluster", "seen", *names, "steps", "bytes", "seconds")
+        rows = (
+            (s.round, c.name, c.cluster, c.seen, *values, s.steps, s.bytes_moved, s.seconds)
+            for s in self._progress.scores
+            for c, values in [(self._roster[s.client], map(s.metrics.get, names))]
+        )
+        write_csv(folder.metrics, header, rows)
 
-def write_metrics(folder: RunFolder, roster: Sequence[Description], progress: Progress) -> None:
-    header = ("round", "client", "cluster", "seen", "accuracy", "loss", "steps", "bytes", "seconds")
-    rows = (
-        (s.round, c.name, c.cluster, c.seen, s.accuracy, s.loss, s.steps, s.bytes_moved, s.seconds)
-        for s in progress.scores
-        for c in [roster[s.client]]
-    )
-    write_csv(folder.metrics, header, rows)
+    def _split(self, scores: Collection[Score]) -> tuple[list[Score], list[Score]]:
+        seen = [score for score in scores if self._roster[score.client].seen]
+        return seen, [score for score in scores if not self._roster[score.client].seen]
 
 
 def _mean(values: Iterable[Any]) -> float | None:

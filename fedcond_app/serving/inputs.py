@@ -7,12 +7,12 @@ import numpy as np
 
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array, Dataset, Samples
+from fedcond.partitions.schema import Schema
 from fedcond.partitions.sources import images
 from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.sources.reading import read_source
 from fedcond_app.config.settings import DataSettings
-from fedcond_app.data import load_dataset, read_options
-from fedcond_app.learning.schema import Schema
+from fedcond_app.data.loading import load_dataset, read_options
 
 
 def read_inputs(path: Path, settings: DataSettings, schema: Schema) -> tuple[list[str], Array]:

@@ -4,10 +4,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fedcond_app.learning.schema import Schema
-from fedcond_app.learning.statistics import Scaling
+from fedcond.partitions.schema import Schema
 from fedcond_app.storage.files import read_json, write_json
 from fedcond_app.storage.run_folder import RunFolder
+
+
+class Scaling(BaseModel, frozen=True):
+    """The mean and deviation of each entry of the statistic, over the training clients."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    of_logs: bool
 
 
 class Entry(BaseModel):
@@ -18,8 +25,12 @@ class Entry(BaseModel):
 class Card(BaseModel):
     settings: dict[str, Any]
     data_schema: Schema
-    scaling: Scaling | None
-    clients: dict[str, Entry]
+    scaling: Scaling | None = None
+    clients: dict[str, Entry] = {}
+    # An ensemble's combiner, its sites in order, and the site that holds this copy:
+    method: str = ""
+    sites: list[str] = []
+    site: str | None = None
 
     def write(self, folder: RunFolder) -> None:
         write_json(folder.card, self.model_dump(), durable=True)

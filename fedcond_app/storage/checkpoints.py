@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from fedcond.strategies.core.weights import Weights, prefixed, under
-from fedcond_app.learning.statistics import Scaling
+from fedcond_app.storage.card import Scaling
 from fedcond_app.storage.files import read_arrays, write_arrays
 
 _KEPT = 2
@@ -18,13 +19,18 @@ class Score(BaseModel):
 
     round: int
     client: int
-    accuracy: float
-    loss: float | None
+    metrics: dict[str, float]
     steps: int
     facts: dict[str, float] = {}
     model_sha256: str | None = None
     bytes_moved: int = 0
     seconds: float = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, given: dict[str, Any]) -> dict[str, Any]:
+        flat = {name: given[name] for name in ("accuracy", "loss") if given.get(name) is not None}
+        return {"metrics": flat} | given
 
 
 class Failure(BaseModel):
@@ -60,16 +66,13 @@ class Checkpoints:
 
     def rounds(self) -> list[int]:
         """Return the rounds on disk, the latest first."""
-        tags = (
-            file.stem.removeprefix("round-") for file in self._folder.glob("round-*.safetensors")
-        )
+        tags = (file.stem[6:] for file in self._folder.glob("round-*.safetensors"))
         return sorted((int(tag) for tag in tags if tag.isdigit()), reverse=True)
 
     def save(self, checkpoint: Checkpoint) -> None:
         progress = np.frombuffer(checkpoint.progress.model_dump_json().encode(), dtype=np.uint8)
-        arrays = prefixed("model/", checkpoint.weights) | prefixed(
-            "method/", checkpoint.method_state
-        )
+        arrays = prefixed("model/", checkpoint.weights)
+        arrays |= prefixed("method/", checkpoint.method_state)
         file = self._file(checkpoint.progress.round)
         write_arrays(file, {**arrays, "progress": progress}, durable=True)
         for old in self.rounds()[_KEPT:]:

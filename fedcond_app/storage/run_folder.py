@@ -1,8 +1,6 @@
 """A run's folder: who may write to it, and where things lie in it."""
 
-import secrets
 import shutil
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,21 +9,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fedcond.errors import InputError
-from fedcond_app.config.base import Checked
 from fedcond_app.config.plugins import current_name
-from fedcond_app.config.settings import EXECUTION_KEYS
+from fedcond_app.config.settings import EXECUTION_KEYS, RunSettings, new_token
 from fedcond_app.storage.files import DamagedError, read_json, write_json
 
 _LOCK = ".lock"
 _MARKS = ("run.json", "result.json", "study.json")
-
-
-def new_token() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-
-
-def out_path(out: str | Path | None) -> Path:
-    return (Path(out).expanduser() if out else Path("runs") / new_token()).absolute()
 
 
 def require_free(path: Path) -> None:
@@ -63,7 +52,11 @@ class RunFolder:
         self.weights = path / "model.safetensors"
         self.checkpoints = path / "checkpoints"
         self.server_store = path / "server"
-        self.spilled_data = path / "scratch"
+        self.scratch = path / "scratch"
+
+    @classmethod
+    def of(cls, settings: RunSettings) -> "RunFolder":
+        return cls(Path(settings.out))
 
     def client(self, index: int) -> Path:
         return self.path / "clients" / str(index)
@@ -75,9 +68,9 @@ class RunFolder:
         """Models go by their hash, so that clients with the same one share a file."""
         return self.path / "models" / f"{sha256}.safetensors"
 
-    def admit(self, settings: Checked, *, resume: bool, free: frozenset[str] = frozenset()) -> None:
+    def admit(self, settings: RunSettings, free: frozenset[str] = frozenset()) -> None:
         """Refuse settings that may not use this folder. `free` keys may differ on resuming."""
-        if not (resume and self.manifest.exists()):
+        if not (settings.resume and self.manifest.exists()):
             require_free(self.path)
             return
         before = type(settings).parse(read_json(self.manifest)["settings"]).as_config()
@@ -94,27 +87,25 @@ class RunFolder:
             raise InputError(f"cannot resume with changed settings: {'; '.join(changes)}")
 
     @contextmanager
-    def claimed(
-        self, settings: Checked, *, resume: bool, free: frozenset[str] = frozenset()
-    ) -> Iterator[str]:
-        """Hold the folder for one run, and yield the run's token."""
+    def claimed(self, settings: RunSettings, free: frozenset[str] = frozenset()) -> Iterator[None]:
+        """Hold the folder for one run."""
         is_new = not self.path.exists()
         if not (self.path / _LOCK).exists():
-            self.admit(settings, resume=resume, free=free)
+            self.admit(settings, free)
         with locked(self.path):
-            self.admit(settings, resume=resume, free=free)
+            self.admit(settings, free)
             fresh = not self.manifest.exists()
             if fresh:
                 manifest = {"token": new_token(), "settings": settings.as_config()}
                 write_json(self.manifest, manifest, durable=True)
             try:
-                yield read_json(self.manifest)["token"]
+                yield
             except InputError:
                 if fresh and not self.checkpoints.exists():
                     self._clear(whole=is_new)
                 raise
             finally:
-                shutil.rmtree(self.spilled_data, ignore_errors=True)
+                shutil.rmtree(self.scratch, ignore_errors=True)
 
     def note(self, entries: Mapping[str, Any]) -> None:
         write_json(self.manifest, read_json(self.manifest) | dict(entries), durable=True)

@@ -11,8 +11,8 @@ from fedcond_app.storage.files import read_arrays, write_arrays
 class DiskStore:
     """A `Store` with a folder for each name, and in it a file for each round that wrote one."""
 
-    def __init__(self, folder: Path, *, durable: bool = False) -> None:
-        self._folder, self._durable = folder, durable
+    def __init__(self, folder: Path, prefix: str = "", *, durable: bool = False) -> None:
+        self._folder, self._prefix, self._durable = folder, prefix, durable
         self._completed = self._writing = 0
         self._kept: Collection[int] = ()
 
@@ -46,7 +46,7 @@ class DiskStore:
                     file.unlink()
 
     def _place(self, name: str) -> Path:
-        return self._folder / quote(name, safe="").replace(".", "%2E")
+        return self._folder / quote(self._prefix + name, safe="").replace(".", "%2E")
 
 
 def _versions(place: Path) -> dict[int, Path]:

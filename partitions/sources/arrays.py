@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from fedcond.errors import InputError, listing
-from fedcond.partitions.dataset import Array, Column, Dataset, encode_names
+from fedcond.partitions.dataset import Array, Column, Dataset
+from fedcond.partitions.names import encode_names
 from fedcond.partitions.sources.limits import require_within_memory_limit
 
 _IDX_PARTS = {

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedcond.errors import InputError, listing
-from fedcond.partitions.dataset import Dataset, encode_names
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.names import encode_names
 from fedcond.partitions.sources import images
 from fedcond.partitions.sources.limits import require_within_memory_limit
 from fedcond.partitions.sources.listing import is_test_split
@@ -78,6 +79,5 @@ def _from_images(
     if options.client_column:
         owners, owner_names = coded(options.client_column)
         dataset = replace(dataset, owners=owners, owner_names=owner_names)
-    return (
-        replace(dataset, groups=coded(options.group_column)[0]) if options.group_column else dataset
-    )
+    groups = coded(options.group_column)[0] if options.group_column else None
+    return replace(dataset, groups=groups)

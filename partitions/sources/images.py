@@ -10,14 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedcond.errors import InputError
-from fedcond.partitions.dataset import (
-    Array,
-    Dataset,
-    composed,
-    encode_names,
-    loose_positions,
-    merge_names,
-)
+from fedcond.partitions.dataset import Array, Dataset
+from fedcond.partitions.names import composed, encode_names, loose_positions, merge_names
 from fedcond.partitions.sources.limits import require_within_memory_limit
 from fedcond.partitions.sources.listing import is_test_split, visible
 from fedcond.partitions.sources.options import ReadOptions

@@ -7,15 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedcond.errors import InputError, listing
-from fedcond.partitions.dataset import (
-    Array,
-    Column,
-    Dataset,
-    loose_positions,
-    merge_names,
-    natural_order,
-    recode,
-)
+from fedcond.partitions.dataset import Array, Column, Dataset
+from fedcond.partitions.names import loose_positions, merge_names, natural_order, recode
 from fedcond.partitions.sources.limits import require_within_memory_limit
 
 

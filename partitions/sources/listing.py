@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedcond.partitions.dataset import natural_order
+from fedcond.partitions.names import natural_order
 
 _STRAY_STARTS = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE")
 _SPLITS = {

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from fedcond.errors import InputError, listing, suggestion
-from fedcond.partitions.dataset import Dataset, encode_names
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.names import encode_names
 from fedcond.partitions.sources import images
 from fedcond.partitions.sources.arrays import holds_idx, read_idx_folder, read_npz
 from fedcond.partitions.sources.joining import join, join_clients

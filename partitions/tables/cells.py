@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from fedcond.partitions.dataset import composed
+from fedcond.partitions.names import composed
 
 # Marks that mean no value even as a label. The others may be a class, such as "none".
 BLANK_LABELS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"})

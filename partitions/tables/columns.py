@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fedcond.errors import InputError, listing
-from fedcond.partitions.dataset import Array, Column, encode_names
+from fedcond.partitions.dataset import Array, Column
+from fedcond.partitions.names import encode_names
 from fedcond.partitions.sources.limits import MOST_CATEGORIES
 from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.tables import cells

@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fedcond.errors import InputError
-from fedcond.partitions.dataset import Array, composed
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.names import composed
 from fedcond.partitions.sources.limits import MOST_COLUMNS, require_within_memory_limit
 from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.tables.cells import is_number, is_word

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from fedcond.errors import InputError, listing, suggestion
-from fedcond.partitions.dataset import Array, Dataset, composed
+from fedcond.partitions.dataset import Array, Dataset
+from fedcond.partitions.names import composed
 from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.tables import cells
 from fedcond.partitions.tables.columns import ColumnReader, warn

@@ -60,9 +60,7 @@ class Clustered(Method):
         return to_record(join_models(self.models)), None
 
     def state(self) -> Weights:
-        states = (
-            prefixed(f"{k}/", optimizer.state()) for k, optimizer in enumerate(self._optimizers)
-        )
+        states = (prefixed(f"{k}/", own.state()) for k, own in enumerate(self._optimizers))
         return {name: array for state in states for name, array in state.items()}
 
     def restore(self, state: Weights) -> None:

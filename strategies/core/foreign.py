@@ -5,8 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.serverapp import Grid
-from flwr.serverapp import strategy as stock
+from flwr.serverapp import Grid, strategy as stock
 from flwr.serverapp.strategy import Strategy
 
 from fedcond.strategies.core.federation import Federation

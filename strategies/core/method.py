@@ -124,6 +124,10 @@ class Method(Strategy):
     def resume_obstacle(self) -> str | None:
         return None
 
+    def notes(self) -> list[str]:
+        """Return what the run should tell its user."""
+        return []
+
     def latest_peers(self) -> dict[int, list[int]]:
         """Return whose models each client last received, if clients exchange any."""
         return {}

@@ -107,8 +107,6 @@ def pack_peers(peers: list[Peer]) -> RecordDict:
 def unpack_peers(content: RecordDict) -> list[Peer]:
     counts = content.metric_records["peers"][EXAMPLES] if "peers" in content else []
     return [
-        Peer(
-            unpack(content, f"model-{place}"), float(examples), unpack(content, f"profile-{place}")
-        )
-        for place, examples in enumerate(np.atleast_1d(counts))
+        Peer(unpack(content, f"model-{at}"), float(examples), unpack(content, f"profile-{at}"))
+        for at, examples in enumerate(np.atleast_1d(counts))
     ]

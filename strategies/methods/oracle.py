@@ -35,6 +35,10 @@ class Oracle(Clustered):
             for node in self.federation.sample(server_round, grid.get_node_ids())
         ]
 
+    def notes(self) -> list[str]:
+        alone = self.model_count() == 1
+        return ["the scenario has no true clusters, so oracle is fedavg"] if alone else []
+
     def trained_model(self, node: int, content: RecordDict) -> int:
         return self.federation.true_clusters[node]
 

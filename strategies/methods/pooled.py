@@ -77,6 +77,9 @@ class Pooled(Method):
     def serve(self, node: int, arrays: ArrayRecord) -> RecordDict:
         return serve_by_cluster(self._home(node), arrays)
 
+    def notes(self) -> list[str]:
+        return ["pooled is not federated: the clients' data goes to the server"]
+
     def state(self) -> Weights:
         return {"held": np.array(list(self._task_held.items()), dtype=np.int64).reshape(-1, 2)}
 

@@ -14,7 +14,7 @@ import fedcond
 from fedcond import Evidence, eigenvalues, sketch
 from fedcond_app.learning import models
 from fedcond_app.learning.learner import TorchLearner, read_weights
-from fedcond_app.learning.statistics import Scaling, scaled
+from fedcond_app.learning.statistics import fit_scaling, scaled
 
 IMAGES, LABELS = digit_images()
 
@@ -33,7 +33,7 @@ def test_eigenvalues_are_scikit_learns(count):
 def test_a_low_rank_is_padded_and_stays_finite_under_either_scaling():
     few = [eigenvalues(evidence(slice(start, start + 5))) for start in (0, 5, 10)]
     assert np.abs(few[0][4:]).max() < 1e-12 < few[0][3]
-    assert np.abs(scaled(few[0], Scaling.fit(few, of_logs=True))).max() < 2
+    assert np.abs(scaled(few[0], fit_scaling(few, of_logs=True))).max() < 2
     assert scaled(1e6 * few[0], None).max() == pytest.approx(32)
 
 

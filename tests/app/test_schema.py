@@ -4,8 +4,8 @@ import torch
 
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Column, Samples
+from fedcond.partitions.schema import Description, agree, summarise
 from fedcond_app.learning.encoder import encoder_for
-from fedcond_app.learning.schema import Description, agree, summarise
 
 
 def site(name, x, classes=("no", "yes"), columns=None):

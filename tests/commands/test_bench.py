@@ -9,10 +9,10 @@ from helpers import invoke
 from fedcond.errors import InputError
 from fedcond.experiments.bench.contenders import Arena
 from fedcond.experiments.bench.peers.plain_cnn import Net, Workload
+from fedcond.partitions.schema import agreed_schema
 from fedcond_app.config.check import check_settings
-from fedcond_app.data import simulate
-from fedcond_app.hosting.resident import agreed_schema
-from fedcond_app.learning.recipe import Recipe
+from fedcond_app.data.simulation import simulate
+from fedcond_app.learning.setup import ModelSetup
 
 TINY = {"dataset": "digits", "clients": 3, "samples-per-client": 20, "rounds": 2}
 
@@ -22,10 +22,10 @@ def test_the_peers_get_our_samples_our_model_and_our_start(tmp_path):
     workload = Workload(Arena(tmp_path, None).workload(settings))
     x, y = workload.tensors("train", 1)
     _, population = simulate(settings)
-    recipe = Recipe(settings, agreed_schema(population, settings))
-    ours = recipe.learner(population.train(1).x, population.train(1).y)
+    setup = ModelSetup(settings, agreed_schema(population, standardize=settings.standardize))
+    ours = setup.learner(population.train(1).x, population.train(1).y)
     with torch.no_grad():
-        np.testing.assert_allclose(Net(workload.start())(x), ours.logits(recipe.start), atol=1e-5)
+        np.testing.assert_allclose(Net(workload.start())(x), ours.logits(setup.start), atol=1e-5)
     assert y.tolist() == ours.labels.tolist()
 
 

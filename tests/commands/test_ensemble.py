@@ -3,13 +3,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import command, invoke, result_in, shared_data
+from helpers import command, invoke, pairs, result_in, shared_data
 from sklearn import metrics
 
-from fedcond.errors import InputError
-from fedcond_app.ensemble import scoring
-from fedcond_app.ensemble.data import simulate_sites, validation_split
-from fedcond_app.ensemble.settings import COMBINERS, EnsembleSettings
+from fedcond.errors import InputError, RunError
+from fedcond_app.config.ensemble import COMBINERS, EnsembleSettings
+from fedcond_app.data.ensemble import simulate_sites, validation_split
+from fedcond_app.launch.in_process import InProcessLauncher
+from fedcond_app.learning import ensemble_scores as scoring
+from fedcond_app.server.observers import Observer
 
 pytest.importorskip("xgboost")
 
@@ -25,6 +27,7 @@ def steady(folder):
     }
 
 
+@pytest.mark.flower
 def test_the_generated_example_gives_the_same_results_on_both_engines():
     settings = ["trees=3", "depth=2", "threshold=0.2", "methods=all,odd_parts:Minimum"]
     invoke("ensemble", *settings, "--out", "here")
@@ -43,6 +46,35 @@ def test_the_generated_example_gives_the_same_results_on_both_engines():
     assert "never reached the threshold" in done.stderr
     assert "undefined" in Path("here/report/index.html").read_text()
     assert result_in("here")["bootstrap_unit"] == "group"
+
+
+@pytest.mark.parametrize("failing", ["query.measure", "query.ask", "query.score"])
+def test_a_resume_gives_the_unbroken_result_and_repeats_no_finished_round(failing):
+    values = {"trees": 4, "depth": 2, "methods": "stacking,distilled,histogram,median"}
+    heard = []
+
+    def line_down(message, context, call):
+        heard.append(message.metadata.message_type)
+        # Distillation asks four times, so the 20th question comes in the middle of boosting.
+        if heard[-1] == failing and (failing != "query.ask" or heard.count(failing) >= 20):
+            raise ConnectionError("the line is down")
+        return call(message, context)
+
+    settings = EnsembleSettings.parse(values | {"out": "broken"})
+    with pytest.raises(RunError, match="the line is down"):
+        InProcessLauncher(1, [line_down]).run(settings, Observer())
+    done = {"query.measure": 0, "query.ask": 2, "query.score": 4}[failing]
+    assert (result_in("broken")["status"], result_in("broken")["round"]) == ("failed", done)
+    with pytest.raises(InputError, match="trees was 4 and is now 5"):
+        invoke("ensemble", *pairs(values), "trees=5", "--out", "broken", "--resume")
+
+    heard, failing = [], None
+    InProcessLauncher(1, [line_down]).run(settings.replacing(resume=True), Observer())
+    assert heard.count("query.grow") == (0 if done else 3)
+    assert heard.count("query.ask") == {0: 4 + 27, 2: 27, 4: 0}[done]
+    invoke("ensemble", *pairs(values), "--out", "whole")
+    assert steady("broken") == steady("whole")
+    assert result_in("broken")["model_sha256"] == result_in("whole")["model_sha256"]
 
 
 def test_measures_are_scikit_learns():

@@ -12,12 +12,12 @@ import fedcond
 from fedcond.errors import InputError
 from fedcond_app.config.plugins import BUILT_IN
 from fedcond_app.config.settings import Settings
-from fedcond_app.data import simulate
+from fedcond_app.data.simulation import simulate
 
 SCORE_SAVED_RUNS = """
 import json, sys, fedcond
 from fedcond_app.config.settings import Settings
-from fedcond_app.data import simulate
+from fedcond_app.data.simulation import simulate
 scores = {}
 for folder in sys.argv[1:]:
     result = fedcond.Result(folder)

@@ -14,6 +14,7 @@ from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.measures import over_seeds, paired
 from fedcond.experiments.studies.on_ray import run_trial
 from fedcond.experiments.studies.plan import Sweep, plan
+from fedcond_app.launch.launchers import launcher_for
 
 
 def test_intervals_are_students():
@@ -63,7 +64,7 @@ def test_the_report_of_a_sweep(tmp_path):
     folder = StudyFolder(tmp_path / "study")
     with folder.claimed("sweep", "<b>bold</b>", trials, resume=False):
         for trial in trials:
-            outcome = run_trial(trial.settings, 1)
+            outcome = run_trial(trial.settings, launcher_for("inprocess", 1))
             (folder.record_failure if isinstance(outcome, str) else folder.receive)(trial, outcome)
     invoke("report", "study")
     page = Path("study/report/index.html").read_text()

@@ -9,23 +9,25 @@ import pytest
 import yaml
 from files import digit_images, write_images, write_site_table
 from flwr.app import Message, RecordDict
-from helpers import command, invoke, result_in, wait_until
+from helpers import WITH_ODD_PARTS, command, invoke, pairs, result_in, wait_until
 
 from fedcond.errors import InputError
-from fedcond.experiments.deployment.kit import ServerConfig, write_kit
-from fedcond.experiments.launch.offline import flower_environment
-from fedcond.experiments.launch.processes import Processes, free_ports
+from fedcond_app.client.engine import AtSite
+from fedcond_app.client.host import Host
+from fedcond_app.client.site_config import Site
 from fedcond_app.config.settings import Settings
-from fedcond_app.hosting.host import Host
-from fedcond_app.hosting.parcels import REWIND, Briefing, Parcel, allow_messages
-from fedcond_app.hosting.site import Site
+from fedcond_app.deploy.kit import ServerConfig, write_kit
+from fedcond_app.launch.offline import flower_environment
+from fedcond_app.launch.processes import Processes, free_ports
 from fedcond_app.storage.run_folder import RunFolder
+from fedcond_app.transport.messages import REWIND, ClientMessage, RoundContext, allow_messages
 
 
 def model_hashes(result):
     return result["model_sha256"], [(c["model_sha256"], c["accuracy"]) for c in result["clients"]]
 
 
+@pytest.mark.flower
 def test_two_sites_match_the_simulation_a_stranger_is_refused_and_a_newcomer_is_served(
     train, tmp_path
 ):
@@ -91,14 +93,16 @@ def test_two_sites_match_the_simulation_a_stranger_is_refused_and_a_newcomer_is_
         invoke("predict", "deployed", rows, "--client", "south", "--out", "no.csv")
 
 
+@pytest.mark.flower
 def test_deploy_local_comes_up_trains_and_goes_down(train, tmp_path):
     images, labels = digit_images()
     write_images(tmp_path / "sites" / "only one", images[:60], labels[:60])
-    command("deploy", "local", "dataset=sites/", "rounds=1", "model=cnn-small", "--out", "run")
-    simulated = train(
-        dataset=tmp_path / "sites", rounds=1, model="cnn-small", samples_per_client=0, lr=0.01
-    )
+    settings = {"rounds": 1, "model": "cnn-small", "mods": "odd_parts:counting_mod"}
+    arguments = ["dataset=sites/", *pairs(settings), "--out", "run"]
+    command("deploy", "local", *arguments, env=WITH_ODD_PARTS)
+    simulated = train(dataset=tmp_path / "sites", **settings, samples_per_client=0, lr=0.01)
     assert result_in("run")["model_sha256"] == simulated["model_sha256"]
+    assert result_in("run")["clients"][0]["messages"] == simulated["clients"][0]["messages"] == 3
     assert list(Path("run/sites/only one").glob("*/model.json"))
 
 
@@ -142,14 +146,16 @@ def test_the_server_cannot_choose_which_files_a_site_reads(site, tmp_path):
     own = site.settings(Settings(dataset="sites", data_dir="/elsewhere", out="/elsewhere"))
     assert "elsewhere" not in own.model_dump_json()
     with pytest.raises(ValueError, match="token"):
-        Briefing(token="../elsewhere")
+        RoundContext(token="../elsewhere")
 
 
 def test_a_restarted_site_notices_that_its_data_has_changed(site):
     def restart_and_answer():
         settings = site.settings(Settings(dataset="sites"))
-        host = Host(settings, site.population(settings), RunFolder(site.state / "1"))
-        return host.handle(Parcel(Message(RecordDict(), 0, REWIND), Briefing(token="1")))
+        host = Host(
+            AtSite(RecordDict()), settings, site.population(settings), RunFolder(site.state / "1")
+        )
+        return host.handle(ClientMessage(Message(RecordDict(), 0, REWIND), RoundContext(token="1")))
 
     allow_messages()
     assert not restart_and_answer().has_error()

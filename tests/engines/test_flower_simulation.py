@@ -4,16 +4,17 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 from helpers import (
     FEDCOND,
+    PIP_INSTALL,
     ROOT,
     SMALL,
+    WITH_ODD_PARTS,
+    bare_flwr_run,
     command,
     has_reached,
     invoke,
@@ -24,41 +25,13 @@ from helpers import (
 )
 
 from fedcond.errors import InputError
-from fedcond.experiments.launch.offline import private_environment
-from fedcond.experiments.launch.processes import Processes, free_ports
 
-PIP_INSTALL = [
-    sys.executable,
-    "-m",
-    "pip",
-    "install",
-    "--no-deps",
-    "--no-build-isolation",
-    "--no-index",
-]
-WITH_ODD_PARTS = {"PYTHONPATH": str(ROOT / "tests" / "support")}
+pytestmark = pytest.mark.flower
 
 
 def packets_with_no_route():
     names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
     return int(counts[names.index("OutNoRoutes")])
-
-
-def bare_flwr_run(app, scratch, *options, **variables):
-    """Let `flwr run` start its own SuperLink, and end that afterwards."""
-    (port,) = free_ports(1)
-    variables |= private_environment(scratch) | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port)}
-    with Processes(variables, scratch) as processes:
-        run = processes.start(["flwr", "run", app, "--stream", *options], scratch / "log")
-        wait_until(lambda: processes.watch() or run.poll() is not None, patience=600)
-    return (scratch / "log").read_text()
-
-
-@pytest.fixture
-def scratch():
-    """A short path, which Ray's sockets need."""
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
-        yield Path(name)
 
 
 def test_one_seed_gives_the_same_bits_on_1_and_2_workers_and_under_a_bare_flwr_run(train, scratch):
@@ -105,6 +78,18 @@ def test_ctrl_c_leaves_no_process_and_the_run_resumes_on_another_engine(train, t
     )
 
 
+def test_a_mod_keeps_its_own_clients_state_wherever_its_messages_go(train):
+    # Three nodes share seven clients, and a sample of them changes who goes where in each round.
+    settings = SMALL | {"mods": "odd_parts:counting_mod", "fraction_train": 0.6, "clients": 5}
+    options = ["--engine", "flwr", "--nodes", 3, "--out", "there"]
+    command("run", *pairs(settings), *options, env=WITH_ODD_PARTS)
+    here = train(**settings, workers=2)
+    assert outcome(result_in("there")) == outcome(here)
+    # An introduction and three evaluations for each, and three clients in each of three rounds.
+    counts = [client["messages"] for client in here["clients"]]
+    assert (sum(counts[:5]), counts[5:]) == (5 * 4 + 9, [4, 4])
+
+
 def test_a_dead_ray_actor_fails_the_run_clearly():
     arguments = ["method=odd_parts:Dying", "--engine", "flwr", "--workers", 1, "--out", "run"]
     done = command("run", *pairs(SMALL), *arguments, status=1, env=WITH_ODD_PARTS)
@@ -130,34 +115,6 @@ def test_nodes_are_spread_over_logical_gpus(scratch):
 def test_resources_that_are_not_there_are_named(option, count, named):
     with pytest.raises(InputError, match=f"asks for {count} {named}"):
         invoke("run", "--engine", "flwr", option, count)
-
-
-def test_a_wheel_and_a_git_url_install_a_whole_product(train, tmp_path):
-    source = tmp_path / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "__pycache__"))
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-C", source]
-    for words in ("init", "add .", "commit -m all"):
-        command(*words.split(), program=git)
-    command("wheel", *PIP_INSTALL[4:], "--wheel-dir", "dist", source, program=PIP_INSTALL[:3])
-    command("--target", "from-wheel", *Path("dist").glob("*.whl"), program=PIP_INSTALL)
-    command("--target", "from-git", f"git+{source.as_uri()}", program=PIP_INSTALL)
-    shutil.rmtree(source)
-
-    def contents(site):
-        files = (f for f in Path(site).rglob("*") if f.suffix in (".py", ".toml"))
-        return {file.relative_to(site): file.read_bytes() for file in files}
-
-    assert contents("from-wheel") == contents("from-git")
-    assert Path("fedcond/experiments/sweeps/reference.toml") in contents("from-wheel")
-    env, installed = {"PYTHONPATH": str(tmp_path / "from-wheel")}, ["from-wheel/bin/fedcond"]
-    where = command(
-        "import fedcond_app as a; print(a.__file__)", program=[sys.executable, "-c"], env=env
-    )
-    assert "from-wheel" in where.stdout
-    for engine in ("inprocess", "flwr"):
-        arguments = ["method=ifca", "--engine", engine, "--workers", 1, "--out", engine]
-        command("run", *pairs(SMALL), *arguments, program=installed, env=env)
-        assert outcome(result_in(engine)) == outcome(train(method="ifca"))
 
 
 @pytest.mark.parametrize("module", ["conditioned", "clustered"])

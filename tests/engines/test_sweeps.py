@@ -5,16 +5,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import FEDCOND, ROOT, SMALL, command, invoke, outcome, wait_until
+from helpers import FEDCOND, SMALL, WITH_ODD_PARTS, command, invoke, outcome, wait_until
 
 from fedcond.errors import InputError
-from fedcond.experiments.launch.offline import private_environment
-from fedcond.experiments.launch.processes import Processes, free_ports
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.plan import SHIPPED, Sweep, plan, read_sweep
 from fedcond_app.config.base import inline_toml
-
-SUPPORT = {"PYTHONPATH": str(ROOT / "tests" / "support")}
+from fedcond_app.launch.offline import private_environment
+from fedcond_app.launch.processes import Processes, free_ports
 
 
 def write_sweep(**entries):
@@ -87,9 +85,10 @@ def test_a_dry_run_lists_trials_and_needs_no_data(capsys, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.flower
 def test_a_sweep_records_failures_and_runs_only_what_is_new(train):
     write_sweep(methods=["odd_parts:Crashing", "fedavg"])
-    command("sweep", "sweep.toml", "--out", "study", "--workers", 1, status=1, env=SUPPORT)
+    command("sweep", "sweep.toml", "--out", "study", "--workers", 1, status=1, env=WITH_ODD_PARTS)
     first = results()
     assert "on fire" in first["odd_parts:Crashing", 0]["error"]
     assert outcome(first["fedavg", 0]) == outcome(train(method="fedavg"))
@@ -100,6 +99,7 @@ def test_a_sweep_records_failures_and_runs_only_what_is_new(train):
     assert outcome(results()["fedavg", 1]) == outcome(train(method="fedavg", seed=1))
 
 
+@pytest.mark.flower
 def test_a_two_node_cluster_loses_a_node_and_no_trial(train, tmp_path):
     (port,) = free_ports(1)
     address, marks = f"127.0.0.2:{port}", tmp_path / "marks"
@@ -119,7 +119,9 @@ def test_a_two_node_cluster_loses_a_node_and_no_trial(train, tmp_path):
     ]
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as name:
         scratch = Path(name)
-        variables = private_environment(scratch) | SUPPORT | {"RAY_health_check_period_ms": "500"}
+        variables = (
+            private_environment(scratch) | WITH_ODD_PARTS | {"RAY_health_check_period_ms": "500"}
+        )
         with Processes(variables, scratch) as processes:
 
             def node(host, *options):

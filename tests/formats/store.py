@@ -15,7 +15,8 @@ import pandas as pd
 import fedcond
 from fedcond.experiments.commands.cli import app
 from fedcond_app.config.check import check_settings
-from fedcond_app.inprocess import run_in_process
+from fedcond_app.launch.in_process import InProcessLauncher
+from fedcond_app.server.observers import Observer
 
 DITTO = {"method": "ditto", "statistic": "sketch", "model": "logistic", "clients": 2, "rounds": 3}
 DITTO |= {"server-optimizer": "adam", "samples-per-client": 30, "statistic-args": "{size = 2}"}
@@ -38,7 +39,9 @@ def store():
 
     fedcond.run(DITTO, out="ditto")
     with contextlib.suppress(fedcond.RunError):
-        run_in_process(check_settings(DITTO | {"out": "stopped"}), mods=[fail_in_round_3])
+        InProcessLauncher(mods=[fail_in_round_3]).run(
+            check_settings(DITTO | {"out": "stopped"}), Observer()
+        )
     tables = {"dataset": "ill.csv", "client-column": "site", "rounds": 2, "model": "mlp"}
     fedcond.run(tables, method="conditional-sketch", model_args="{hidden = 4}", out="table")
     fedcond.compare(tables, methods=["local", "fedavg"], model="logistic", out="comparison")

@@ -9,6 +9,7 @@ import pytest
 from helpers import invoke, result_in
 
 import fedcond
+from fedcond.strategies.methods.ditto import Ditto
 from fedcond_app.storage.files import FORMAT, read_arrays
 
 
@@ -51,3 +52,13 @@ def test_stored_results_are_read_and_reported():
     assert list(pd.read_csv("comparison/report/tables/trials.csv")["method"]) == ["local", "fedavg"]
     invoke("report", "ensemble")
     assert "stacking" in Path("ensemble/report/index.html").read_text()
+
+
+@pytest.mark.parametrize("given", ["strategies.methods.ditto:Ditto", Ditto])
+def test_a_module_stored_under_its_old_path_resumes_and_predicts(given):
+    manifest = Path("stopped/run.json")
+    old = manifest.read_text().replace('"ditto"', '"strategies.methods.ditto:Ditto"')
+    manifest.write_text(old)
+    fedcond.run(result_in("ditto")["config"], method=given, out="stopped", resume=True)
+    invoke("predict", "stopped", "digits.npz", "--client", "1", "--out", "now.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv("ditto.csv"), atol=1e-4)

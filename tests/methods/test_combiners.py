@@ -11,7 +11,7 @@ from fedcond.strategies.ensemble import trees
 from fedcond.strategies.ensemble.interface import Committee, Query, Rows, SiteData
 from fedcond.strategies.ensemble.residuals import exact_shapley, sampled_shapley
 from fedcond.strategies.ensemble.trees import Growth
-from fedcond_app.ensemble.settings import EnsembleSettings
+from fedcond_app.config.ensemble import EnsembleSettings
 
 pytest.importorskip("xgboost")
 RNG = np.random.default_rng(0)

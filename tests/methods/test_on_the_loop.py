@@ -8,13 +8,13 @@ import fedcond
 from fedcond.errors import InputError, RunError
 from fedcond.strategies.core.weights import digest, to_record
 from fedcond_app.config.plugins import BUILT_IN
-from fedcond_app.config.settings import Settings
-from fedcond_app.data import simulate
+from fedcond_app.config.settings import Settings, out_path
+from fedcond_app.data.simulation import simulate
 from fedcond_app.learning.machine import one_thread_each
-from fedcond_app.learning.recipe import Recipe
+from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.card import Card
-from fedcond_app.storage.run_folder import RunFolder, out_path
+from fedcond_app.storage.run_folder import RunFolder
 
 METHODS = list(BUILT_IN["method"])
 FLOWER = "flwr.serverapp.strategy:"
@@ -144,12 +144,12 @@ def test_personal_state_survives_skipped_rounds_and_stays_with_its_client(train)
     assert any(max(np.diff(rounds), default=0) > 1 for rounds in trained.values())
 
     decided, population = simulate(Settings.parse(ditto["config"]))
-    recipe = Recipe(decided, Card.read(RunFolder(out_path(decided.out))).data_schema)
+    setup = ModelSetup(decided, Card.read(RunFolder(out_path(decided.out))).data_schema)
     for client, rounds in trained.items():
-        samples, weights = population.train(client), recipe.start
+        samples, weights = population.train(client), setup.start
         with one_thread_each():
             for now in rounds:
-                learner = recipe.learner(samples.x, samples.y, client=client, server_round=now)
+                learner = setup.learner(samples.x, samples.y, client=client, server_round=now)
                 weights = learner.train(weights)
         assert ditto["clients"][client]["model_sha256"] == digest(weights)
 

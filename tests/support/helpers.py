@@ -7,11 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from fedcond_app.launch.offline import private_environment
+from fedcond_app.launch.processes import Processes, free_ports
 from fedcond_app.storage.files import read_arrays
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"model": "mlp", "clients": 4, "samples_per_client": 40, "rounds": 3, "lr": 0.05}
 FEDCOND = [sys.executable, "-m", "fedcond"]
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+PIP_INSTALL = [*PIP, "install", *OFFLINE]
+WITH_ODD_PARTS = {"PYTHONPATH": str(ROOT / "tests" / "support")}
 
 
 def shared_data(name):
@@ -44,6 +50,16 @@ def invoke(*arguments):
     from fedcond.experiments.commands.cli import app
 
     return app(list(map(str, arguments)), standalone_mode=False) or 0
+
+
+def bare_flwr_run(app, scratch, *options, **variables):
+    """Let `flwr run` start its own SuperLink, and end that afterwards."""
+    (port,) = free_ports(1)
+    variables |= private_environment(scratch) | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port)}
+    with Processes(variables, scratch) as processes:
+        run = processes.start(["flwr", "run", app, "--stream", *options], scratch / "log")
+        wait_until(lambda: processes.watch() or run.poll() is not None, patience=600)
+    return (scratch / "log").read_text()
 
 
 def result_in(folder):

@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 from helpers import wait_until
 from torch import nn
@@ -107,3 +108,13 @@ class Shrinking(FlowerFedAvg):
 class Minimum(fedcond.Combiner):
     def combine(self, state, query):
         return query.members.min(axis=1)
+
+
+def counting_mod(message, context, call):
+    """Counts its client's messages in `context.state`, and reports the count when scored."""
+    own = context.state.setdefault("own", ConfigRecord({"messages": 0}))
+    own["messages"] += 1
+    reply = call(message, context)
+    if "facts" in reply.content:
+        reply.content["facts"]["messages"] = own["messages"]
+    return reply

@@ -1,0 +1,1 @@
+"""One client: its state, its work, and a site's own config."""

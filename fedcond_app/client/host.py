@@ -1,0 +1,104 @@
+"""A host answers the messages of the clients that it holds. Every engine runs this code."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from flwr.app import Context, Message, MessageType
+from flwr.clientapp.typing import ClientAppCallable, Mod
+
+from fedcond.errors import one_line
+from fedcond.partitions.population import Population
+from fedcond.partitions.schema import Schema
+from fedcond_app.client.engine import ClientEngine
+from fedcond_app.client.ensemble import EnsembleRunner
+from fedcond_app.client.state import ClientState
+from fedcond_app.config.ensemble import EnsembleSettings
+from fedcond_app.config.settings import RunSettings, Settings
+from fedcond_app.storage.run_folder import RunFolder
+from fedcond_app.transport.messages import (
+    DESCRIBE,
+    REWIND,
+    ClientMessage,
+    RoundContext,
+    failure,
+    text_record,
+)
+
+if TYPE_CHECKING:
+    from fedcond_app.client.network import NetworkRunner
+
+_LOG = logging.getLogger("fedcond")
+
+
+class Host:
+    """Holds a whole simulated population, or a site's single client."""
+
+    def __init__(
+        self,
+        engine: ClientEngine,
+        settings: RunSettings,
+        population: Population,
+        folder: RunFolder,
+        mods: Sequence[Mod] = (),
+    ) -> None:
+        self._engine, self._settings, self._config = engine, settings, settings.as_config()
+        self._mods = [*mods, *settings.loaded_mods()]
+        places = range(len(population.shares))
+        self._clients = [ClientState(engine, population, place, folder) for place in places]
+        self._cancelled = threading.Event()
+        self._lock = threading.Lock()
+        self._runner: EnsembleRunner | NetworkRunner | None = None
+
+    def handle(self, sent: ClientMessage) -> Message:
+        """Return the client's reply, or its error as a reply."""
+        call: ClientAppCallable = partial(self._answer, sent.context)
+        for mod in reversed(self._mods):
+            call = partial(_through, mod, call)
+        try:
+            with self._engine.mod_state(node := sent.client) as state:
+                context = Context(0, node, {"partition-id": node}, state, dict(self._config))
+                return call(sent.message, context)
+        except Exception as error:
+            _LOG.debug("client %s failed", sent.client, exc_info=True)
+            return failure(sent.message, one_line(error))
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def _answer(self, round_context: RoundContext, message: Message, context: Context) -> Message:
+        client = self._clients[self._engine.place(context.node_id)]
+        kind = message.metadata.message_type
+        if kind == DESCRIBE:
+            described = text_record(description=client.describe().model_dump_json())
+            return Message(described, reply_to=message)
+        client.check_identity(round_context)
+        if kind == REWIND:
+            return Message(text_record(damage=client.rewind(round_context.round)), reply_to=message)
+        assert round_context.data_schema is not None
+        with self._lock:
+            self._runner = self._runner or self._new_runner(round_context.data_schema)
+        answer = partial(self._runner.answer, client, round_context)
+        if kind == MessageType.TRAIN and _asks_for_clipping(message):
+            from flwr.clientapp.mod import fixedclipping_mod
+
+            return fixedclipping_mod(message, context, lambda inner, _: answer(inner))
+        return answer(message)
+
+    def _new_runner(self, schema: Schema) -> "EnsembleRunner | NetworkRunner":
+        if isinstance(self._settings, EnsembleSettings):
+            return EnsembleRunner(self._settings, schema)
+        from fedcond_app.client.network import NetworkRunner  # introductions do without torch
+
+        assert isinstance(self._settings, Settings)
+        return NetworkRunner(self._settings, schema, self._cancelled)
+
+
+def _through(mod: Mod, call: ClientAppCallable, message: Message, context: Context) -> Message:
+    return mod(message, context, call)
+
+
+def _asks_for_clipping(message: Message) -> bool:
+    return any("clipping_norm" in config for config in message.content.config_records.values())

@@ -1,0 +1,131 @@
+"""What a client does with a network: train it, or make it its own and score it."""
+
+import threading
+from statistics import fmean
+
+import numpy as np
+import torch
+from flwr.app import Message, MessageType, MetricRecord, RecordDict
+from torch import nn
+
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.population import Population
+from fedcond.partitions.randomness import generator
+from fedcond.partitions.schema import Schema
+from fedcond.strategies.core.weights import Weights, digest, to_record
+from fedcond_app.client.state import ClientState
+from fedcond_app.client.training_data import TrainingData
+from fedcond_app.config.settings import Settings
+from fedcond_app.learning.learner import TorchLearner, load_weights, predict_logits
+from fedcond_app.learning.machine import keep_freed_memory
+from fedcond_app.learning.setup import ModelSetup
+from fedcond_app.learning.statistics import scaled
+from fedcond_app.storage.card import Card, Entry
+from fedcond_app.storage.files import write_arrays
+from fedcond_app.transport.messages import STATISTIC, RoundContext, text_record
+
+_MOST_OTHERS = 25
+
+
+class NetworkRunner:
+    def __init__(self, settings: Settings, schema: Schema, cancelled: threading.Event) -> None:
+        keep_freed_memory()
+        self._settings, self._cancelled = settings, cancelled
+        self._setup = ModelSetup(settings, schema)
+        self._data: dict[int, tuple[int, TrainingData]] = {}  # by client, with its task
+        self._probe: tuple[torch.Tensor, Array, Array] | None = None
+
+    def answer(self, state: ClientState, context: RoundContext, message: Message) -> Message:
+        torch.set_num_threads(1)  # for this thread
+        kind, now = message.metadata.message_type, context.round
+        data = self._training_data(state, self._settings.task_of(now))
+        if kind == STATISTIC:
+            if data.statistic is None or self._settings.statistic_scaling != "federated":
+                raise PermissionError("the statistic is sent for federated scaling only")
+            statistic = to_record({"statistic": data.statistic})
+            return Message(RecordDict({"statistic": statistic}), reply_to=message)
+        learner = self._learner(state, data, context, message.metadata.dst_node_id)
+        training = kind != MessageType.EVALUATE
+        store = state.store().at(now - training, now, context.kept_rounds)
+        choice = self._setup.choice
+        client = choice.kind.Client(learner, store, choice.params)
+        if training:
+            return Message(client.train(message.content), reply_to=message)
+        weights = client.personalise(message.content)
+        load_weights(learner.model, weights)
+        x, y = data.tests(state, self._setup)
+        sums = self._setup.task.sums(predict_logits(learner.model, self._setup.encode(x)), y)
+        content = RecordDict()
+        if now == self._settings.rounds:
+            client.facts |= self._score_on_others(learner.model, state)
+            if client.personal or not state.engine.shares_disk:
+                content = text_record(model_sha256=self._keep(weights, state, context))
+        content["sums"] = MetricRecord({**sums})
+        content["effort"] = MetricRecord({"steps": client.earlier_steps + learner.steps})
+        content["facts"] = MetricRecord({**client.facts})
+        return Message(content, reply_to=message)
+
+    def _training_data(self, state: ClientState, task: int) -> TrainingData:
+        held = self._data.get(state.index)
+        if held is None or held[0] != task:
+            held = self._data[state.index] = task, TrainingData.of(state, self._setup, task)
+        return held[1]
+
+    def _learner(
+        self, state: ClientState, data: TrainingData, context: RoundContext, node: int
+    ) -> TorchLearner:
+        vector = None if data.statistic is None else scaled(data.statistic, context.scaling)
+
+        def export() -> Weights:
+            samples = {"x": data.x.cpu().numpy(), "y": data.y}
+            return samples if vector is None else samples | {"vector": vector}
+
+        return self._setup.learner(
+            data.x,
+            data.y,
+            vector,
+            groups=data.groups,
+            server_round=context.round,
+            client=node,
+            export=export if state.engine.shares_data else None,
+            cancelled=self._cancelled,
+        )
+
+    def _score_on_others(self, model: nn.Module, state: ClientState) -> dict[str, float]:
+        """Score a training client's model on other clients' tests, which only a simulation can."""
+        if not (state.engine.shares_data and self._settings.others_samples and state.share.seen):
+            return {}
+        x, y, owners = self._probe = self._probe or self._draw_probe(state.population)
+        task, outputs = self._setup.task, predict_logits(model, x)
+        parts = [owners == owner for owner in np.unique(owners) if owner != state.index]
+        each = [task.metrics(task.sums(outputs[rows], y[rows]))[task.headline] for rows in parts]
+        return {f"others_{task.headline}": fmean(each)} if each else {}
+
+    def _draw_probe(self, population: Population) -> tuple[torch.Tensor, Array, Array]:
+        """A few test samples from each of a few training clients, with their labels and owners."""
+        schema, rng = self._setup.schema, generator(self._settings.seed, "others")
+        seen = [index for index, share in enumerate(population.shares) if share.seen]
+        owners = sorted(rng.permutation(seen)[:_MOST_OTHERS].tolist())
+        each = max(1, self._settings.others_samples // len(owners))
+        parts = [
+            population.view(o, rng.permutation(population.shares[o].test)[:each]) for o in owners
+        ]
+        return (
+            self._setup.encode(np.concatenate([schema.inputs(part) for part in parts])),
+            np.concatenate([schema.labels(part) for part in parts]),
+            np.repeat(owners, [len(part) for part in parts]),
+        )
+
+    def _keep(self, weights: Weights, state: ClientState, context: RoundContext) -> str:
+        """Save the final model. A site also gets the card that `fedcond predict` needs."""
+        sha256 = digest(weights)
+        if not (file := state.folder.personal_model(sha256)).exists():
+            write_arrays(file, weights, durable=state.durable)
+        if not state.engine.shares_disk:
+            Card(
+                settings=self._settings.as_config(),
+                data_schema=self._setup.schema,
+                scaling=context.scaling,
+                clients={state.share.name: Entry(index=state.index, model_sha256=sha256)},
+            ).write(state.folder)
+        return sha256

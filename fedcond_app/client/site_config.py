@@ -1,0 +1,85 @@
+"""A deployed site. Its node config, and never the server, says which files it reads."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedcond.errors import InputError
+from fedcond.partitions.population import Population
+from fedcond.partitions.scenarios.natural import natural
+from fedcond.partitions.spill import is_spilled, spill, unspill
+from fedcond_app.config.base import Checked, kebab
+from fedcond_app.config.check import Kind
+from fedcond_app.config.settings import FILE_KEYS, DataSettings
+from fedcond_app.data.loading import load_dataset, read_options
+
+# How a site's files are written is its own affair, so its node config may override these.
+OWN_KEYS = (*FILE_KEYS, "group-column", "ignore-columns", "device", "embedding")
+_MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class SiteConfig(Checked):
+    data: str
+    state: str
+    name: str = ""
+    unseen: bool = False
+
+
+class Site:
+    def __init__(self, node_config: Mapping[str, Any]) -> None:
+        given = {kebab(key): value for key, value in node_config.items()}
+        self._own = {key: given.pop(key) for key in OWN_KEYS if key in given}
+        config = SiteConfig.parse({k: v for k, v in given.items() if "partition" not in k})
+        self.data = Path(config.data).expanduser().absolute()
+        self.state = Path(config.state).expanduser().absolute()
+        self.name = config.name or (self.data.stem if self.data.is_file() else self.data.name)
+        self._unseen = config.unseen
+
+    def settings(self, sent: Kind) -> Kind:
+        """Return the server's settings, with this site's own in place of every path."""
+        if not sent.deployed:
+            raise InputError("this node is a real site, so the run needs dataset=sites")
+        config = sent.as_config()
+        own = {key: value for key, value in self._own.items() if key in config}
+        if not (asked := config.get("embedding")):
+            own.pop("embedding", None)
+        elif "embedding" not in own and (not _MODEL_NAME.fullmatch(asked) or Path(asked).exists()):
+            raise InputError("only a site's own node config may name a folder as its embedding")
+        paths = {"data-dir": str(self.state / "cache"), "second-dataset": "", "out": ""}
+        return sent.parse(config | own | paths)
+
+    def population(self, settings: DataSettings) -> Population:
+        """Read the data once. Later messages, each a new process, map the cached arrays."""
+        caches = self.state / "cache" / "data"
+        cache = caches / self._cache_key(settings)
+        if not is_spilled(cache):
+            shutil.rmtree(caches, ignore_errors=True)
+            self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            spill(self._read(settings), cache)
+        return unspill(cache)
+
+    def _read(self, settings: DataSettings) -> Population:
+        options = replace(read_options(settings), one_client=True)
+        dataset = load_dataset(str(self.data), settings, options)
+        owned = replace(dataset, owners=np.zeros(len(dataset.y), int), owner_names=(self.name,))
+        population = natural(owned, settings.own_split())
+        return replace(population, shares=(replace(population.shares[0], seen=not self._unseen),))
+
+    def _cache_key(self, settings: DataSettings) -> str:
+        sha = hashlib.sha256(f"{self.name}{self._unseen}{settings.numeric_label}".encode())
+        sha.update(settings.model_dump_json(include=set(DataSettings.model_fields)).encode())
+        below = (
+            Path(top, n) for top, _, names in os.walk(self.data, followlinks=True) for n in names
+        )
+        for file in [self.data] if self.data.is_file() else sorted(below):
+            if file.exists() and not file.is_relative_to(self.state):
+                stat = file.stat()
+                sha.update(f"{file!r}{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}".encode())
+        return sha.hexdigest()[:16]

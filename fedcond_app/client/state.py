@@ -1,0 +1,63 @@
+"""One client on its host: its data and its folder."""
+
+import hashlib
+from functools import cached_property
+
+import numpy as np
+
+from fedcond.errors import InputError
+from fedcond.partitions.population import Population
+from fedcond.partitions.schema import Description, describe
+from fedcond_app.client.engine import ClientEngine
+from fedcond_app.storage.files import DamagedError, read_json, write_json
+from fedcond_app.storage.run_folder import RunFolder
+from fedcond_app.storage.store import DiskStore
+from fedcond_app.transport.messages import RoundContext
+
+
+class ClientState:
+    def __init__(
+        self, engine: ClientEngine, population: Population, index: int, folder: RunFolder
+    ) -> None:
+        self.engine, self.population, self.folder = engine, population, folder
+        self.index, self.share = index, population.shares[index]
+        self.durable = not engine.shares_disk
+        self._checked = False
+
+    def describe(self) -> Description:
+        return describe(self.population, self.index, self.fingerprint)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        data, share = self.population.dataset, self.share
+        sha = hashlib.sha256(f"{data.classes}{data.columns}{share.angle}{share.relabel}".encode())
+        for rows in (share.train, share.test):
+            sha.update(np.ascontiguousarray(data.x[rows]).data)
+            sha.update(np.ascontiguousarray(data.y[rows]).data)
+        return sha.hexdigest()
+
+    def store(self, prefix: str = "") -> DiskStore:
+        return DiskStore(self.folder.client(self.index) / "state", prefix, durable=self.durable)
+
+    def rewind(self, completed: int) -> str:
+        """Return the state to the end of a round, or else say what is damaged."""
+        try:
+            self.store().rewind(completed)
+        except DamagedError as error:
+            return str(error)
+        return ""
+
+    def check_identity(self, context: RoundContext) -> None:
+        """Tie the folder to this data, so that a restarted node is the same client or says not."""
+        if self._checked:
+            return
+        file = self.folder.client(self.index) / "client.json"
+        if file.exists():
+            if read_json(file)["fingerprint"] != self.fingerprint:
+                raise InputError("its data has changed since this run began")
+        elif context.took_part:
+            raise InputError("its state folder has lost the files of this run")
+        else:
+            identity = {"name": self.share.name, "fingerprint": self.fingerprint}
+            write_json(file, identity, durable=self.durable)
+        self._checked = True

@@ -1,0 +1,1 @@
+"""From settings to data sets, and to the clients of a simulation."""

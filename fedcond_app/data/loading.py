@@ -1,0 +1,44 @@
+"""From settings to a data set."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.sources.joining import map_labels
+from fedcond.partitions.sources.named import NAMES, read_named
+from fedcond.partitions.sources.options import ReadOptions
+from fedcond.partitions.sources.reading import read_source
+from fedcond_app.config.base import read_list, read_table
+from fedcond_app.config.settings import DataSettings
+
+
+def read_options(settings: DataSettings) -> ReadOptions:
+    return ReadOptions(
+        numeric_label=settings.numeric_label,
+        label_column=settings.label_column,
+        client_column=settings.client_column,
+        group_column=settings.group_column,
+        ignore_columns=read_list(settings.ignore_columns, "ignore-columns"),
+        categorical_columns=read_list(settings.categorical_columns, "categorical-columns"),
+        missing_values=read_list(settings.missing_values, "missing-values"),
+        header={"yes": True, "no": False}.get(settings.header),
+        decimal=None if settings.decimal == "auto" else settings.decimal,
+        encoding=None if settings.encoding == "auto" else settings.encoding,
+        image_size=None if settings.image_size == "auto" else (settings.image_size,) * 2,
+        image_channels=None if settings.image_channels == "auto" else settings.image_channels,
+    )
+
+
+def load_dataset(
+    source: str, settings: DataSettings, options: ReadOptions | None = None
+) -> Dataset:
+    if source in NAMES:
+        dataset = _named(source, settings.cache, settings.seed if source == "fedcal" else 0)
+    else:
+        dataset = read_source(source, options or read_options(settings))
+    return map_labels(dataset, read_table(settings.label_map, "label-map"))
+
+
+@lru_cache(maxsize=2)
+def _named(name: str, cache: Path, seed: int) -> Dataset:
+    return read_named(name, cache, seed)

@@ -1,0 +1,88 @@
+"""From settings to the population of a simulation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.population import Population
+from fedcond.partitions.scenarios.dealing import Request
+from fedcond.partitions.scenarios.partitioners import by_partitioner
+from fedcond.partitions.sources.joining import join_domains
+from fedcond.partitions.sources.reading import require_classes
+from fedcond_app.config import plugins
+from fedcond_app.config.base import read_table
+from fedcond_app.config.ensemble import EnsembleSettings
+from fedcond_app.config.settings import RunSettings, Settings
+from fedcond_app.data.ensemble import simulate_sites
+from fedcond_app.data.loading import load_dataset
+
+_PARTNERS = {"mnist": "fashion-mnist", "fashion-mnist": "mnist"}
+
+
+def populate(settings: RunSettings) -> tuple[RunSettings, Population]:
+    if settings.deployed:
+        raise InputError("dataset=sites runs on a SuperLink: see `fedcond deploy`")
+    if isinstance(settings, EnsembleSettings):
+        return settings, simulate_sites(settings)
+    assert isinstance(settings, Settings)
+    return simulate(settings)
+
+
+def simulate(settings: Settings) -> tuple[Settings, Population]:
+    """Build the population, and return it with the settings that the data has decided."""
+    dataset = load_dataset(settings.dataset, settings)
+    require_classes(dataset, settings.dataset)
+    shift = settings.shift
+    if shift == "auto":
+        shift = "label" if dataset.owners is None else "natural"
+    if shift == "domain" and (other := settings.second_dataset or _PARTNERS.get(settings.dataset)):
+        dataset = join_domains(dataset, load_dataset(other, settings))
+    population = _scenario(shift, settings)(dataset, request_for(settings, shift))
+    _require_sound(population, shift)
+    seen = sum(share.seen for share in population.shares)
+    # Where a scenario has no clusters, the number given still tells IFCA how many to look for.
+    given = settings.clusters if population.clusters == 1 else "auto"
+    decided = settings.replacing(
+        shift=shift,
+        clusters=population.clusters if given == "auto" else given,
+        clients=seen,
+        unseen_clients=len(population.shares) - seen,
+    )
+    if (smallest := min(len(share.train) for share in population.shares)) < 2 * settings.tasks:
+        raise InputError(f"a client's {smallest} samples cannot fill tasks={settings.tasks}")
+    return decided, population
+
+
+def _scenario(shift: str, settings: Settings) -> Callable[[Dataset, Request], Population]:
+    found = plugins.load("shift", shift)
+    if hasattr(found, "load_partition"):
+        return partial(by_partitioner, found, read_table(settings.shift_args, "shift-args"))
+    return plugins.bound("shift", shift, settings.shift_args, positional=2)
+
+
+def request_for(settings: Settings, shift: str) -> Request:
+    embed = None
+    if settings.embedding:
+        from fedcond_app.learning.embedding import embed_images
+
+        embed = partial(embed_images, settings=settings)
+    usual_clusters = 4 if shift == "combined" else 2
+    return replace(
+        settings.own_split(),
+        clients=settings.clients,
+        clusters=usual_clusters if settings.clusters == "auto" else settings.clusters,
+        unseen_clients=None if settings.unseen_clients == "auto" else settings.unseen_clients,
+        embed=embed,
+    )
+
+
+def _require_sound(population: object, shift: str) -> None:
+    if not isinstance(population, Population):
+        raise InputError(f"shift={shift} returned {type(population).__name__}, not a Population")
+    if {share.cluster for share in population.shares} != set(range(population.clusters)):
+        raise InputError(f"shift={shift} must number its clusters from 0, without gaps")
+    for share in population.shares:
+        if not len(share.train) or not len(share.test):
+            raise InputError(f"shift={shift} leaves client {share.name} without training or tests")

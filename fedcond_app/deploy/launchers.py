@@ -1,0 +1,56 @@
+"""A run on real sites: those of a running server, or a federation that lasts as long."""
+
+import socket
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedcond.errors import InputError
+from fedcond_app.config.check import Kind, check
+from fedcond_app.config.settings import SITE_COUNT_KEYS, SITES, RunSettings
+from fedcond_app.deploy.kit import CONNECTION, ServerConfig, write_flower_config
+from fedcond_app.launch.offline import flower_environment
+from fedcond_app.launch.processes import Processes
+from fedcond_app.launch.submission import stop_run, submit
+from fedcond_app.server.observers import Observer
+from fedcond_app.storage.run_folder import RunFolder
+
+
+def for_sites(kind: type[Kind], values: Mapping[str, Any], sites: int) -> Kind:
+    """Unless told otherwise, the run waits for every site."""
+    settings = check(kind.parse({**values, "dataset": SITES}))
+    if "clients" not in values:
+        settings = settings.replacing(clients=max(sites - settings.named_unseen, 1))
+    RunFolder.of(settings := settings.placed()).admit(settings, SITE_COUNT_KEYS)
+    return settings
+
+
+def on_server(kind: type[Kind], values: Mapping[str, Any], server: Path) -> Kind:
+    if values.get("dataset", SITES) != SITES:
+        raise InputError("each site names its own data in its site.toml, so leave dataset out")
+    return for_sites(kind, values, len(list(server.glob("keys/*.pub"))))
+
+
+@dataclass(frozen=True)
+class SitesLauncher:
+    """Submits from the server's machine."""
+
+    server: Path
+    is_up: Callable[[], bool] = lambda: True
+
+    def run(self, settings: RunSettings, observer: Observer) -> dict[str, Any]:
+        try:
+            port = ServerConfig.read(self.server).link_port
+            socket.create_connection(("127.0.0.1", port), 5).close()
+        except OSError:
+            start = self.server / "start.sh"
+            raise InputError(f"the server is not running: start {start}") from None
+        variables = flower_environment(write_flower_config(self.server))
+        with tempfile.TemporaryDirectory() as name, Processes(variables, Path(name)) as processes:
+            try:
+                return submit(processes, CONNECTION, settings.placed(), observer, self.is_up)
+            except KeyboardInterrupt:
+                stop_run(processes, CONNECTION)
+                raise

@@ -1,0 +1,63 @@
+"""A real federation on one machine, with TLS and authentication, for the length of one run."""
+
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedcond.errors import InputError
+from fedcond.partitions.sources.listing import visible
+from fedcond.partitions.sources.reading import data_files
+from fedcond_app.config.check import check_settings
+from fedcond_app.config.settings import Settings
+from fedcond_app.data.simulation import simulate
+from fedcond_app.deploy.kit import ServerConfig, write_kit
+from fedcond_app.deploy.launchers import SitesLauncher, for_sites
+from fedcond_app.launch.offline import flower_environment
+from fedcond_app.launch.processes import Processes, free_ports, wait_for_port
+
+_FEDCOND = (sys.executable, "-m", "fedcond", "deploy")
+
+
+def find_sites(folder: Path) -> dict[str, Path]:
+    """Name each file, or else each folder, as a simulation would name its client."""
+    if not folder.is_dir():
+        raise InputError("deploy local needs dataset=FOLDER, with a file or a folder for each site")
+    files = {file.stem: file.absolute() for file in data_files(folder)}
+    found = files or {sub.name: sub.absolute() for sub in visible(folder) if sub.is_dir()}
+    if not found:
+        raise InputError(f"{folder} has no file or folder for any site")
+    return found
+
+
+@contextmanager
+def local_federation(values: Mapping[str, Any]) -> Iterator[tuple[Settings, SitesLauncher]]:
+    """Only the run's folder outlasts it, with the sites' state folders in `sites`."""
+    sites = find_sites(Path(values.get("dataset", "digits")).expanduser())
+    settings = for_sites(Settings, values, len(sites))
+    simulate(check_settings({**values, "shift": "natural"}))  # names bad data here, in full
+    states = Path(settings.out) / "sites"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        kit = Path(name) / "kit"
+        port, link_port, *node_ports = free_ports(2 + len(sites))
+        server = ServerConfig(listen="127.0.0.1", port=port, link_port=link_port)
+        folders = [f"site{place}" for place in range(len(sites))]
+        nodes = {
+            folder: {"name": site, "data": str(data), "state": str(states / site)}
+            for folder, (site, data) in zip(folders, sites.items(), strict=True)
+        }
+        write_kit(kit, folders, "127.0.0.1", server, node_ports=node_ports, nodes=nodes)
+        with Processes(flower_environment(kit / "server" / "flwr"), kit) as processes:
+            children = [processes.start([*_FEDCOND, "server", kit / "server"], kit / "server.log")]
+            wait_for_port(port, children[0], kit / "server.log", patience=90 + 10 * len(sites))
+            for folder in folders:
+                command = [*_FEDCOND, "site", str(kit / "sites" / folder)]
+                children.append(processes.start(command, kit / f"{folder}.log"))
+
+            def is_up() -> bool:
+                processes.watch()
+                return all(child.poll() is None for child in children)
+
+            yield settings, SitesLauncher(kit / "server", is_up)

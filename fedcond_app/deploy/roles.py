@@ -1,0 +1,127 @@
+"""The processes of a server and of a site."""
+
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from fedcond.errors import InputError, RunError
+from fedcond_app.client.site_config import Site
+from fedcond_app.config.base import inline_toml, read_toml, validated
+from fedcond_app.deploy.kit import CONNECTION, ServerConfig, write_flower_config
+from fedcond_app.launch.offline import flower_environment
+from fedcond_app.launch.processes import Processes, wait_for_port
+from fedcond_app.storage.files import FORMAT, read_json, write_bytes, write_json
+from fedcond_app.storage.run_folder import locked
+
+_REGISTRATION_SECONDS = 5
+
+
+class SiteFile(BaseModel, extra="forbid"):
+    format: int
+    server: str
+    port: int
+    node: dict[str, Any]
+
+
+def start_link(processes: Processes, folder: Path) -> subprocess.Popen[bytes]:
+    """Start a SuperLink on loopback, and register the keys in `keys/`."""
+    config, log = ServerConfig.read(folder), folder / "superlink.log"
+    command: list[str | Path] = ["flower-superlink", "--host", "127.0.0.1"]
+    command += ["--port", str(config.link_port), "--database", folder / "link.db"]
+    command += ["--ssl-ca-certfile", folder / "ca.crt", "--ssl-certfile", folder / "server.pem"]
+    command += ["--ssl-keyfile", folder / "server.key", "--enable-supernode-auth"]
+    link = processes.start(command, log)
+    wait_for_port(config.link_port, link, log)
+    register_keys(processes, folder)
+    return link
+
+
+def register_keys(processes: Processes, folder: Path) -> None:
+    """Make the SuperLink's nodes match `keys/`: a new file admits a site, a removed one bars it."""
+    ledger = folder / "registered.json"
+    known: dict[str, int] = read_json(ledger)["nodes"] if ledger.exists() else {}
+    present = {file.read_text().strip(): file for file in sorted((folder / "keys").glob("*.pub"))}
+    for key in sorted(known.keys() ^ present.keys(), key=present.__contains__):  # bar, then admit
+        if key in known:
+            processes.flwr_json("supernode", "unregister", str(known[key]), CONNECTION)
+            del known[key]
+        else:
+            reply = processes.flwr_json("supernode", "register", str(present[key]), CONNECTION)
+            known[key] = int(reply["node-id"])
+        write_json(ledger, {"nodes": known}, durable=True)
+
+
+def server_processes(folder: Path) -> Processes:
+    if not (folder / "link.db").exists():  # a new database knows no keys
+        (folder / "registered.json").unlink(missing_ok=True)
+    return Processes(flower_environment(write_flower_config(folder)), folder)
+
+
+def run_server(folder: Path, say: Callable[[str], None]) -> None:
+    from fedcond_app.deploy.gateway import serve_gateway
+
+    folder, config = folder.absolute(), ServerConfig.read(folder)
+    with locked(folder), server_processes(folder) as processes:
+        link = start_link(processes, folder)
+        arguments = (folder, config.listen, config.port, config.link_port)
+        door = threading.Thread(target=serve_gateway, args=arguments, daemon=True)
+        door.start()
+        say(f"Sites can connect on port {config.port}; the log is {folder / 'superlink.log'}")
+        checked, complaint = time.monotonic(), ""
+        while link.poll() is None and door.is_alive():
+            time.sleep(0.5)
+            processes.watch()
+            if time.monotonic() - checked > _REGISTRATION_SECONDS:
+                checked = time.monotonic()
+                try:
+                    register_keys(processes, folder)
+                except RunError as error:  # one bad key file must not take the federation down
+                    if complaint != str(error):
+                        say(complaint := str(error))
+    raise RunError(
+        "the SuperLink has stopped" if door.is_alive() else f"cannot listen on port {config.port}"
+    )
+
+
+def site_command(folder: Path, server: str | None = None) -> list[str | Path]:
+    """Check a site's folder, and return the command that starts its SuperNode."""
+    config = validated(SiteFile, read_toml(folder / "site.toml"), "site.toml")
+    if config.format > FORMAT:
+        raise InputError(f"{folder / 'site.toml'} has format {config.format}: update fedcond")
+    node = dict(config.node)
+    node |= {
+        k: str(folder / Path(str(node[k])).expanduser()) for k in ("data", "state") if k in node
+    }
+    if not (data := Site(node).data).exists():
+        raise InputError(f"there is no {data}: put this site's data there, or edit site.toml")
+    if not (folder / "node.key").exists():
+        raise InputError(f"there is no {folder / 'node.key'}: copy this site's own key there")
+    # A file, because Flower's inline form cannot hold every character of a path.
+    lines = "".join(f"{key} = {inline_toml(_flat(value))}\n" for key, value in node.items())
+    write_bytes(folder / "flwr" / "node-config.toml", lines.encode())
+    command: list[str | Path] = ["flower-supernode", "--superlink", server or config.server]
+    command += ["--host", "127.0.0.1", "--port", str(config.port)]
+    command += ["--root-certificates", folder / "ca.crt"]
+    command += ["--auth-supernode-private-key", folder / "node.key"]
+    return [*command, "--node-config", "flwr/node-config.toml"]
+
+
+def _flat(value: Any) -> Any:
+    return inline_toml(value) if isinstance(value, list | dict) else value
+
+
+def run_site(folder: Path, server: str | None, say: Callable[[str], None]) -> None:
+    folder = folder.absolute()
+    command, log = site_command(folder, server), folder / "supernode.log"
+    with locked(folder), Processes(flower_environment(folder / "flwr"), folder) as processes:
+        node = processes.start(command, log)
+        say(f"The site's node has started; its log is {log}")
+        while node.poll() is None:
+            processes.watch()
+            time.sleep(0.5)
+    raise RunError(f"the SuperNode has stopped; {log} says why")

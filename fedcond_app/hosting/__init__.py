@@ -1,1 +1,0 @@
-"""Running clients, and carrying messages to them on each engine."""

@@ -1,0 +1,94 @@
+"""`--engine flwr`: a SuperLink and a Ray of our own, for the length of one run."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedcond.errors import InputError, one_line
+from fedcond_app.config.settings import RunSettings
+from fedcond_app.data.simulation import populate
+from fedcond_app.launch.offline import private_environment, scratch_root
+from fedcond_app.launch.processes import Processes, free_ports, wait_for_port
+from fedcond_app.launch.submission import submit
+from fedcond_app.server.observers import Observer
+from fedcond_app.storage.files import read_json, write_json
+from fedcond_app.storage.run_folder import RunFolder, locked
+from fedcond_app.transport.threads import usable_cpus
+
+
+@dataclass(frozen=True)
+class FlowerLauncher:
+    """By default it has as many simulated nodes as the machine has room for."""
+
+    count: int | None = None
+    cpus: int = 1
+    gpus: float = 0.0
+
+    def run(self, settings: RunSettings, observer: Observer) -> dict[str, Any]:
+        folder = RunFolder.of(settings := settings.placed())
+        folder.admit(settings)
+        options = ["--federation-config", self._federation_config()]
+        populate(settings)  # finds bad data now, and downloads once, before Flower takes its time
+        try:
+            with own_superlink() as (processes, is_up):
+                return submit(processes, "own", settings, observer, is_up, options)
+        except BaseException as error:
+            _close_the_books(folder, error)
+            raise
+
+    def _federation_config(self) -> str:
+        joining = bool(os.environ.get("RAY_ADDRESS"))
+        if not joining:
+            self._require_room()
+        count = self.count or max(1, usable_cpus() // self.cpus)
+        options: dict[str, Any] = {
+            "num-supernodes": count,
+            "client-resources-num-cpus": self.cpus,
+            "client-resources-num-gpus": float(self.gpus),
+        }
+        if not joining:
+            options["init-args-num-cpus"] = min(count * self.cpus, usable_cpus())
+        return " ".join(f"{key}={value}" for key, value in options.items())
+
+    def _require_room(self) -> None:
+        if self.cpus > usable_cpus():
+            raise InputError(f"a node asks for {self.cpus} CPUs, but there are {usable_cpus()}")
+        if self.gpus:
+            import torch
+
+            if (present := torch.cuda.device_count()) < math.ceil(self.gpus):
+                raise InputError(f"a node asks for {self.gpus:g} GPU(s), but there are {present}")
+
+
+@contextmanager
+def own_superlink() -> Iterator[tuple[Processes, Callable[[], bool]]]:
+    """Yield the processes and a health check of a SuperLink whose name is `own`."""
+    with tempfile.TemporaryDirectory(dir=scratch_root(), ignore_cleanup_errors=True) as name:
+        scratch, port = Path(name), free_ports(1)[0]
+        variables = private_environment(scratch, own_ray=not os.environ.get("RAY_ADDRESS"))
+        (home := Path(variables["FLWR_HOME"])).mkdir()
+        connection = f'[superlink.own]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+        (home / "config.toml").write_text(connection)
+        command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
+        with Processes(variables, scratch) as processes:
+            link = processes.start([*command, "--port", str(port)], scratch / "superlink.log")
+            wait_for_port(port, link, scratch / "superlink.log")
+            yield processes, lambda: link.poll() is None
+
+
+def _close_the_books(folder: RunFolder, error: BaseException) -> None:
+    """A ServerApp that we have killed could not say so itself."""
+    if isinstance(error, InputError) or not folder.result.exists():
+        return
+    with locked(folder.path):
+        shutil.rmtree(folder.scratch, ignore_errors=True)
+        if (result := read_json(folder.result))["status"] == "running":
+            failed = {"status": "failed", "error": one_line(error)}
+            ending = failed if isinstance(error, Exception) else {"status": "interrupted"}
+            write_json(folder.result, result | ending)

@@ -1,0 +1,199 @@
+"""What settings and a schema amount to: the model, the statistic and the way to train."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedcond.errors import InputError, one_line
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.randomness import generator
+from fedcond.partitions.schema import Schema
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import Method
+from fedcond.strategies.core.protocols import Store
+from fedcond.strategies.core.weights import Weights
+from fedcond_app.config import plugins
+from fedcond_app.config.base import read_table
+from fedcond_app.config.methods import choose
+from fedcond_app.config.settings import Settings
+from fedcond_app.learning.conditioning import condition, set_vector
+from fedcond_app.learning.encoder import encoder_for
+from fedcond_app.learning.learner import TorchLearner, buffer_names, head_names, read_weights
+from fedcond_app.learning.machine import device_for, seeded_torch
+from fedcond_app.learning.statistics import Evidence, Statistic
+from fedcond_app.learning.tasks import Classification, Task
+
+_TABLE_BOUND = 4.0
+
+
+class ModelSetup:
+    """The same on the server and on every client, because it follows from what they share."""
+
+    def __init__(self, settings: Settings, schema: Schema, device: str | None = None) -> None:
+        self.settings, self.schema = settings, schema
+        self.task: Task = Classification()
+        self.choice = choose(settings)
+        self.device = device_for(device or settings.device)
+        usual = "cnn" if schema.image_shape else "mlp"
+        self.model_name = usual if settings.model == "auto" else settings.model
+        self._factory = plugins.bound("model", self.model_name, settings.model_args, positional=2)
+        self.statistic = load_statistic(self.choice.statistic, settings.statistic_args)
+        if settings.embedding and not schema.image_shape:
+            raise InputError("embedding needs images, but the data is a table")
+        self.encoder = encoder_for(schema).to(self.device)
+        self._per_thread = threading.local()
+
+    def encode(self, x: Array | Tensor) -> Tensor:
+        raw = x if isinstance(x, Tensor) else torch.tensor(x)
+        encoded: Tensor = self.encoder(raw.to(self.device))
+        return encoded
+
+    def evidence(self, x: Array, y: Array) -> Evidence:
+        classes = len(self.schema.classes)
+        if self.settings.embedding:
+            from fedcond_app.learning.embedding import embed_images
+
+            return Evidence(embed_images(x, self.settings), y, classes)
+        if self.schema.image_shape:
+            centre = np.array([feature.mean for feature in self.schema.features])
+            return Evidence(x / np.float32(255), y, classes, centre)
+        rows = self.encode(x).cpu().numpy()
+        bound = _TABLE_BOUND if self.settings.standardize else np.inf
+        return Evidence(rows.clip(-bound, bound), y, classes)
+
+    def summarise(self, x: Array, y: Array) -> Array:
+        """Compute a client's statistic, before any scaling."""
+        assert self.statistic is not None
+        vector = np.asarray(self.statistic(self.evidence(x, y)), dtype=np.float64)
+        if vector.ndim != 1 or not vector.size or not np.isfinite(vector).all():
+            raise InputError(f"statistic={self.choice.statistic} must give a finite, flat vector")
+        return vector
+
+    @cached_property
+    def vector_size(self) -> int:
+        if self.statistic is None:
+            return 0
+        if self.choice.statistic in plugins.BUILT_IN["statistic"]:
+            return len(self.statistic(Evidence(np.eye(2), np.arange(2), 2)))
+        # A plug-in's size may depend on the data's form, so it gets made-up data of that form.
+        labels = np.arange(4 * len(self.schema.classes)) % len(self.schema.classes)
+        return len(self.summarise(self.made_up_inputs(len(labels)), labels))
+
+    def made_up_inputs(self, count: int) -> Array:
+        rng = generator(0, "made-up")
+        if self.schema.image_shape:
+            return rng.integers(256, size=(count, *self.schema.image_shape), dtype=np.uint8)
+        return rng.integers(2, size=(count, len(self.schema.features))).astype(np.float64)
+
+    def new_model(self, draw: int = 0) -> nn.Module:
+        """Build the model. Its plain layers start the same with or without conditioning."""
+        size = self.vector_size
+        with seeded_torch(int(generator(self.settings.seed, "start", draw).integers(2**62))):
+            model = self._factory(self.schema.input_shape, len(self.schema.classes))
+            if not isinstance(model, nn.Module):
+                raise InputError(f"model={self.model_name} did not return a torch.nn.Module")
+            if self.statistic is not None:
+                condition(model, size, shape_head=self.statistic.shapes_head)
+        return model
+
+    def new_start(self, draw: int) -> Weights:
+        return read_weights(self.new_model(draw))
+
+    @cached_property
+    def start(self) -> Weights:
+        return self.new_start(0)
+
+    @cached_property
+    def draws_randomly(self) -> bool:
+        """Try the model once: it must give a logit per class, and may draw random numbers."""
+        model, classes = self.new_model().train(), len(self.schema.classes)
+        batch = self.encode(self.made_up_inputs(2)).cpu()
+        with seeded_torch(0), torch.no_grad():
+            before = torch.get_rng_state()
+            try:
+                shape = tuple(model(batch).shape)
+            except Exception as error:
+                raise InputError(f"model={self.model_name} fails: {one_line(error)}") from None
+            if shape != (2, classes):
+                raise InputError(f"model={self.model_name} gives {shape[1:]}, not {classes} logits")
+            return not torch.equal(before, torch.get_rng_state())
+
+    def worker_model(self) -> nn.Module:
+        """Return this thread's model, which serves one client after another."""
+        if not hasattr(self._per_thread, "model"):
+            model: Any = self.new_model().to(self.device)
+            self._per_thread.model = model.to(memory_format=torch.channels_last)
+        reused: nn.Module = self._per_thread.model
+        return reused
+
+    def learner(
+        self, x: Array | Tensor, y: Array, vector: Array | None = None, **particulars: Any
+    ) -> TorchLearner:
+        model, settings = self.worker_model(), self.settings
+        if vector is not None:
+            set_vector(model, vector)
+        return TorchLearner(
+            model,
+            self.encode(x),
+            torch.tensor(y, device=self.device),
+            epochs=settings.local_epochs,
+            batch_size=settings.batch_size,
+            lr=settings.lr,
+            momentum=settings.momentum,
+            weight_decay=settings.weight_decay,
+            bfloat16=settings.precision == "bfloat16",
+            validation_fraction=settings.validation_fraction,
+            seed=settings.seed,
+            common_start=self.start,
+            draws_randomly=self.draws_randomly,
+            task=self.task,
+            **particulars,
+        )
+
+    def method(self, store: Store, nodes: int, clusters: Sequence[int] = ()) -> Method:
+        settings, model = self.settings, self.new_model()
+        federation = Federation(
+            seed=settings.seed,
+            fraction_train=settings.fraction_train,
+            server_optimizer=self.choice.server_optimizer or "none",
+            server_lr=None if settings.server_lr == "auto" else settings.server_lr,
+            clusters=2 if settings.clusters == "auto" else settings.clusters,
+            head=head_names(model),
+            buffers=buffer_names(model),
+            new_start=self.new_start,
+            store=store,
+        )
+        if self.choice.kind.reference:
+            federation = replace(
+                federation,
+                clusters=max(clusters, default=federation.clusters - 1) + 1,
+                true_clusters=dict(enumerate(clusters)),
+                train_centrally=self.train_centrally,
+                task_of=settings.task_of,
+            )
+        return self.choice.build(federation, nodes)
+
+    def train_centrally(self, weights: Weights, pool: list[Weights], server_round: int) -> Weights:
+        """Train on batches that mix clients, each sample with its own client's vector."""
+        x, y = (np.concatenate([samples[name] for samples in pool]) for name in "xy")
+        vectors = None
+        if self.statistic is not None:
+            each = [np.tile(samples["vector"], (len(samples["y"]), 1)) for samples in pool]
+            vectors = torch.tensor(np.concatenate(each), device=self.device)
+        return self.learner(x, y, vectors=vectors, server_round=server_round).train(weights)
+
+
+def load_statistic(name: str, arguments: str = "") -> Statistic | None:
+    if name == "none":
+        return None
+    found = plugins.load("statistic", name)
+    found = found if isinstance(found, Statistic) else Statistic(found)
+    given = read_table(arguments, "statistic-args")
+    values = plugins.checked(found.compute, given, f"statistic-args of {name}", positional=1)
+    return Statistic(partial(found.compute, **values), found.shapes_head, found.positive)

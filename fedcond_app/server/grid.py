@@ -1,0 +1,149 @@
+"""The Grid that strategies see: one node for each training client, on any engine."""
+
+import math
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run as FlowerRun
+
+from fedcond.errors import RunError, one_line
+from fedcond.strategies.core.method import EXAMPLES
+from fedcond.strategies.core.weights import number
+from fedcond_app.learning.tasks import Task
+from fedcond_app.server.run import Run
+from fedcond_app.storage.checkpoints import Failure
+from fedcond_app.transport.messages import ClientMessage
+
+Check = Callable[[Message], str | None]
+
+
+class ClientGrid(Grid):
+    """Counts bytes, leaves out and records unsound replies, and holds the quorum."""
+
+    def __init__(self, run: Run, quorum: float, task: Task, check: Check) -> None:
+        self._run, self._quorum, self._task, self._check = run, quorum, task, check
+        self._flower_run = FlowerRun.create_empty(0)
+        self._mailbox: dict[str, Message] = {}
+
+    def exchange(
+        self,
+        messages: Iterable[Message],
+        evaluations: Iterable[Message] = (),
+        on_score: Callable[[Message], None] = lambda _: None,
+    ) -> Iterator[Message]:
+        """Yield the sound replies to `messages`, in order.
+
+        Evaluations of the round before travel ahead in the same exchange, because on a deployed
+        site each exchange starts a process.
+        """
+        run, now = self._run, self._run.context.round
+        addressed = chain(run.addressed(evaluations, now - 1), run.addressed(messages, now))
+        asked = {now - 1: 0, now: 0}
+        failures: list[Failure] = []
+        for sent, reply in run.engine.deliver(addressed):
+            asked[sent.context.round] += 1
+            self._count(sent.message, reply)
+            if reason := self._fault(sent, reply):
+                name = self._run.roster[sent.client].name
+                failures.append(Failure(round=sent.context.round, client=name, reason=reason))
+            elif sent.message.metadata.message_type == MessageType.EVALUATE:
+                on_score(reply)
+            else:
+                self._run.progress.took_part.add(sent.client)
+                yield reply
+        self._run.progress.failures += failures
+        for server_round, count in asked.items():
+            self._require_quorum(count, [f for f in failures if f.round == server_round])
+        for failed in failures:
+            run.observer.warn(
+                f"round {failed.round}: left out client {failed.client}: {failed.reason}"
+            )
+
+    def metrics(self, reply: Message) -> dict[str, float]:
+        sums: Any = reply.content["sums"]
+        return self._task.metrics(sums)
+
+    def _count(self, message: Message, reply: Message) -> None:
+        down, up = payload_bytes(message), payload_bytes(reply)
+        if message.metadata.message_type == MessageType.EVALUATE:
+            self._run.progress.evaluation_bytes += down + up
+        else:
+            self._run.progress.bytes_down += down
+            self._run.progress.bytes_up += up
+
+    def _fault(self, sent: ClientMessage, reply: Message) -> str | None:
+        if reply.has_error():
+            return reply.error.reason or "it failed"
+        kind = sent.message.metadata.message_type
+        try:
+            if kind == MessageType.EVALUATE:
+                numbers = (number(reply.content, n) for n in ("steps", *reply.content["facts"]))
+                self.metrics(reply)
+                return None if all(map(math.isfinite, numbers)) else "impossible scores"
+            if kind != MessageType.TRAIN:
+                return None
+            held = self._run.roster[sent.client].train_examples
+            if (claimed := number(reply.content, EXAMPLES, 0)) > held:
+                return f"it counts {claimed} examples, but holds {held}"
+            return self._check(reply)
+        except (KeyError, ValueError, TypeError, EOFError) as error:
+            return f"its reply is malformed ({one_line(error)})"
+
+    def _require_quorum(self, asked: int, failures: list[Failure]) -> None:
+        needed = math.ceil(self._quorum * asked - 1e-9)
+        if failures and asked - len(failures) < max(needed, 1):
+            first = failures[0]
+            raise RunError(
+                f"round {first.round}: {asked - len(failures)} of {asked} clients answered soundly"
+                f", below the quorum of {needed}; client {first.client}: {first.reason}"
+            )
+
+    def get_node_ids(self) -> list[int]:
+        return [index for index, client in enumerate(self._run.roster) if client.seen]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        scored: list[Message] = []
+        replies = list(self.exchange(messages, on_score=scored.append))
+        return scored + replies
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        tickets = []
+        for message in messages:
+            tickets.append(uuid.uuid4().hex)
+            for reply in self.send_and_receive([message]):
+                self._mailbox[tickets[-1]] = reply
+        return tickets
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [self._mailbox.pop(ticket) for ticket in message_ids if ticket in self._mailbox]
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def set_run(self, run: FlowerRun) -> None:
+        self._flower_run = run
+
+    @property
+    def run(self) -> FlowerRun:
+        return self._flower_run
+
+
+def payload_bytes(message: Message) -> int:
+    """Count a message's arrays. Its few numbers of bookkeeping are left out."""
+    if message.has_error():
+        return 0
+    records = message.content.array_records.values()
+    return sum(len(array.data) for record in records for array in record.values())

@@ -1,0 +1,85 @@
+"""A run from its folder to its result, for every kind of model and on every engine."""
+
+from contextlib import suppress
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from fedcond.errors import InputError, RunError, listing, one_line
+from fedcond.partitions.schema import Description, Schema, agree, require_same_form
+from fedcond.strategies.core.weights import digest
+from fedcond_app.config.ensemble import EnsembleSettings
+from fedcond_app.config.settings import RunSettings, Settings
+from fedcond_app.server.ensemble import EnsembleTraining
+from fedcond_app.server.observers import Observer
+from fedcond_app.server.run import Outcome, Run
+from fedcond_app.storage.files import read_json, write_arrays, write_json
+from fedcond_app.storage.run_folder import RunFolder
+from fedcond_app.transport.engine import Engine
+from fedcond_app.transport.messages import allow_messages
+
+
+def conduct(given: RunSettings, engine: Engine, observer: Observer) -> dict[str, Any]:
+    """Keep `result.json` true at every moment, and return what it holds in the end."""
+    folder = RunFolder.of(given)
+    folder.admit(given, engine.joining_keys)
+    settings = engine.prepare(given)
+    allow_messages()
+    with folder.claimed(given, engine.joining_keys), engine.connected(folder):
+        run = Run(settings, folder, engine, observer)
+        # A complete run goes on only to serve sites that have joined since.
+        if run.earlier.get("status") == "completed" and not engine.joining_keys:
+            return run.earlier
+        try:
+            run.write_status("running")
+            with threadpool_limits(1, user_api="blas"):
+                run.roster, schema = _settle(engine.meet(run.context), settings, folder)
+                engine.seat(run.roster)
+                run.tell(data_schema=schema)
+                _complete(run, _train(run, settings, schema))
+        except BaseException as error:
+            with suppress(RunError):  # on a full disk, the first error is the one to report
+                if isinstance(error, Exception):
+                    run.write_status("failed", error=one_line(error))
+                else:
+                    run.write_status("interrupted")
+            raise
+        return read_json(folder.result)
+
+
+def _settle(
+    present: list[Description], settings: RunSettings, folder: RunFolder
+) -> tuple[list[Description], Schema]:
+    """Return the roster and the schema. On a resume they stay, and new sites join as unseen."""
+    manifest = read_json(folder.manifest)
+    if "roster" not in manifest:
+        schema = agree(present, standardize=getattr(settings, "standardize", True))
+        roster = [{"name": d.name, "fingerprint": d.fingerprint, "seen": d.seen} for d in present]
+        folder.note({"roster": roster, "schema": schema.model_dump()})
+        return present, schema
+    by_name = {description.name: description for description in present}
+    known = manifest["roster"]
+    if absent := [entry["name"] for entry in known if entry["name"] not in by_name]:
+        raise InputError(f"cannot resume without client(s) {listing(absent)}")
+    if changed := [e["name"] for e in known if by_name[e["name"]].fingerprint != e["fingerprint"]]:
+        raise InputError(f"cannot resume: the data of client(s) {listing(changed)} has changed")
+    require_same_form(present)
+    returning = [by_name.pop(e["name"]).model_copy(update={"seen": e["seen"]}) for e in known]
+    joining = [description.model_copy(update={"seen": False}) for description in by_name.values()]
+    return returning + joining, Schema.model_validate(manifest["schema"])
+
+
+def _train(run: Run, settings: RunSettings, schema: Schema) -> Outcome:
+    if isinstance(settings, EnsembleSettings):
+        return EnsembleTraining(run, settings, schema).run()
+    from fedcond_app.server.network import train_network  # imports torch, once all is in order
+
+    assert isinstance(settings, Settings)
+    return train_network(run, settings, schema)
+
+
+def _complete(run: Run, outcome: Outcome) -> None:
+    write_arrays(run.folder.weights, outcome.weights, durable=True)
+    outcome.card.write(run.folder)
+    head = run.head | {"config": outcome.card.settings, "model_sha256": digest(outcome.weights)}
+    write_json(run.folder.result, {"status": "completed"} | head | outcome.entries, durable=True)

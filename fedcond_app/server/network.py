@@ -1,0 +1,49 @@
+"""A network's run at the server: its rounds, and what it reports."""
+
+from fedcond.errors import RunError
+from fedcond.partitions.schema import Schema
+from fedcond_app.config.settings import Settings
+from fedcond_app.learning.machine import one_thread_each
+from fedcond_app.learning.setup import ModelSetup
+from fedcond_app.server.loop import RoundLoop
+from fedcond_app.server.results import Results, versions
+from fedcond_app.server.run import Outcome, Run
+from fedcond_app.storage.card import Card, Entry
+
+
+def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
+    with one_thread_each():
+        setup = ModelSetup(settings, schema, run.engine.server_device)
+        setup.draws_randomly  # noqa: B018 - tries the model, before any client has to
+        if settings.embedding and setup.statistic and run.engine.shares_disk:
+            from fedcond_app.learning.embedding import backbone
+
+            backbone(settings)  # a missing one is bad input, not every client's failure
+        loop = RoundLoop(run, setup)
+        loop.run()
+    results = Results(run.roster, run.progress, setup.task.headline)
+    if not any(run.roster[client].seen for client in results.final):
+        raise RunError("no training client answered the last evaluation")
+    optimizer = setup.choice.server_optimizer
+    config = settings.replacing(
+        model=setup.model_name,
+        statistic=setup.choice.statistic,
+        server_optimizer=optimizer or settings.server_optimizer,
+    ).as_config()
+    clients = {
+        run.roster[index].name: Entry(index=index, model_sha256=score.model_sha256)
+        for index, score in results.final.items()
+    }
+    card = Card(settings=config, data_schema=schema, scaling=run.progress.scaling, clients=clients)
+    stepless = f"{settings.method} has no server step, so it ignores server-optimizer"
+    entries = {
+        "versions": versions(),
+        "server_optimizer": optimizer,
+        "notes": [stepless] * (optimizer is None) + loop.method.notes(),
+        "summary": results.summary(settings, loop.method.latest_peers()),
+        "scenario": run.engine.facts,
+        "curve": results.curve(),
+        "clients": results.clients(),
+        **run.progress.model_dump(include={"failures"}),
+    }
+    return Outcome(loop.weights, card, entries)

@@ -1,0 +1,111 @@
+"""A run in progress: what every kind of training is handed, and what it hands back."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Message, RecordDict
+
+from fedcond.errors import InputError, RunError
+from fedcond.partitions.schema import Description
+from fedcond.strategies.core.weights import Weights
+from fedcond_app.config.settings import RunSettings
+from fedcond_app.server.observers import Observer
+from fedcond_app.storage.card import Card
+from fedcond_app.storage.checkpoints import Checkpoint, Checkpoints, Progress
+from fedcond_app.storage.files import DamagedError, read_json, write_json
+from fedcond_app.storage.run_folder import RunFolder
+from fedcond_app.storage.store import DiskStore
+from fedcond_app.transport.engine import Engine
+from fedcond_app.transport.messages import REWIND, ClientMessage, RoundContext, text_of
+
+
+@dataclass(frozen=True)
+class Outcome:
+    weights: Weights
+    card: Card
+    entries: dict[str, Any]  # for `result.json`
+
+
+class Run:
+    def __init__(
+        self, settings: RunSettings, folder: RunFolder, engine: Engine, observer: Observer
+    ) -> None:
+        self.folder, self.engine, self.observer = folder, engine, observer
+        self.head = {"kind": settings.kind, "config": settings.as_config()}
+        self.earlier = read_json(folder.result) if folder.result.exists() else {}
+        shared = str(folder.path) if engine.shares_disk else ""
+        self.context = RoundContext(token=read_json(folder.manifest)["token"], folder=shared)
+        self.roster: Sequence[Description] = ()
+        self.progress = Progress()
+        self.checkpoints = Checkpoints(folder.checkpoints)
+        self.store = DiskStore(folder.server_store, durable=not engine.shares_disk)
+        self._clock = time.perf_counter()
+
+    def enter(self, server_round: int) -> None:
+        kept = tuple(self.checkpoints.rounds())
+        self.store.at(server_round - 1, server_round, kept)
+        self.tell(round=server_round, kept_rounds=kept, scaling=self.progress.scaling)
+
+    def tell(self, **news: Any) -> None:
+        """Change what travels beside every message from now on."""
+        self.context = self.context.model_copy(update=news)
+
+    def addressed(self, messages: Iterable[Message], server_round: int) -> Iterator[ClientMessage]:
+        contexts = [
+            self.context.model_copy(update={"round": server_round, "took_part": took_part})
+            for took_part in (False, True)
+        ]
+        veterans = set(self.progress.took_part)
+        return (ClientMessage(m, contexts[m.metadata.dst_node_id in veterans]) for m in messages)
+
+    def tick(self, *, counted: bool = True) -> None:
+        now = time.perf_counter()
+        self.progress.seconds += (now - self._clock) * counted
+        self._clock = now
+
+    def save(self, weights: Weights, state: Weights) -> None:
+        self.checkpoints.save(Checkpoint(self.progress, weights, state))
+
+    def announce(self) -> None:
+        self.observer.advanced(self.progress)
+        self.write_status("running")
+
+    def write_status(self, status: str, **details: str) -> None:
+        if self.earlier.get("status") != "completed":
+            counted = self.progress.model_dump(include={"round", "failures"})
+            write_json(self.folder.result, {"status": status, **details, **self.head, **counted})
+
+    def resume(self) -> Checkpoint:
+        """Take the server and every client back to the latest checkpoint that all have whole."""
+        problems = []
+        for server_round in self.checkpoints.rounds():
+            try:
+                checkpoint = self.checkpoints.load(server_round)
+                self.store.rewind(server_round)
+                self._rewind_clients(checkpoint.progress)
+            except DamagedError as error:
+                problems.append(f"round {server_round}: {error}")
+                continue
+            for problem in problems:
+                self.observer.warn(f"skipped the checkpoint of {problem}")
+            self.checkpoints.drop_after(server_round)
+            self.progress = checkpoint.progress
+            self.announce()
+            return checkpoint
+        raise InputError(f"cannot resume from any checkpoint: {'; '.join(problems)}")
+
+    def _rewind_clients(self, progress: Progress) -> None:
+        def rewind(node: int) -> ClientMessage:
+            news = {"round": progress.round, "took_part": node in progress.took_part}
+            context = self.context.model_copy(update=news)
+            return ClientMessage(Message(RecordDict(), node, REWIND), context)
+
+        for sent, reply in list(self.engine.deliver(map(rewind, range(len(self.roster))))):
+            name = self.roster[sent.client].name
+            # Only damage is a reason to go further back; a silent client may return.
+            if reply.has_error():
+                raise RunError(f"cannot resume: client {name}: {reply.error.reason}")
+            if damage := text_of(reply.content, "damage"):
+                raise DamagedError(f"client {name}: {damage}")

@@ -1,0 +1,52 @@
+"""A finished run of either kind, opened for use."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedcond.errors import InputError, suggestion
+from fedcond_app.config.check import whole_settings
+from fedcond_app.config.ensemble import EnsembleSettings
+from fedcond_app.config.settings import FILE_KEYS, Settings
+from fedcond_app.storage.card import Card
+from fedcond_app.storage.run_folder import RunFolder, find_model
+
+if TYPE_CHECKING:
+    from fedcond_app.serving.ensemble import EnsembleModel
+    from fedcond_app.serving.network import ClientModel
+
+_READING_KEYS = (*FILE_KEYS, "label-map", "embedding", "data-dir")
+
+
+def open_model(
+    run: Path, client: str | None, reference: Path | None, reading: Mapping[str, Any]
+) -> "ClientModel | EnsembleModel":
+    """Return a client's model, or a new site's. `reading` says how new files are written."""
+    if odd := [key for key in reading if key not in _READING_KEYS]:
+        raise InputError(f"predict has no setting {odd[0]!r}; {suggestion(odd[0], _READING_KEYS)}")
+    if client is not None and reference is not None:
+        raise InputError("give --client or --reference, not both")
+    card = Card.read(folder := RunFolder(find_model(run)))
+    settings = whole_settings(card.settings).for_new_files(reading)
+    if isinstance(settings, EnsembleSettings):
+        if reference is not None:
+            raise InputError("an ensemble serves a new site as it is, without --reference")
+        from fedcond_app.serving.ensemble import EnsembleModel
+
+        return EnsembleModel(folder, card, settings, client or card.site)
+    from fedcond_app.serving.network import SavedNetwork
+
+    assert isinstance(settings, Settings)
+    saved = SavedNetwork(folder, card, settings)
+    return saved.client(client) if reference is None else saved.new_site(reference)
+
+
+def require_harmless(out: Path, run: Path, *inputs: Path | None) -> None:
+    for path in (run, *filter(None, inputs)):
+        if not path.exists():
+            raise InputError(f"there is no file or folder {path}")
+    if out.is_dir():
+        raise InputError(f"--out must be a file, but {out} is a folder")
+    own = [run / name for name in ("result.json", "metrics.csv", "model.json", "run.json")]
+    if out.exists() and any(p and p.exists() and out.samefile(p) for p in (*inputs, *own)):
+        raise InputError(f"--out would overwrite {out}, which is an input")

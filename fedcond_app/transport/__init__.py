@@ -1,0 +1,1 @@
+"""Messages, and their ways to clients: threads, simulated nodes and deployed sites."""

@@ -1,0 +1,58 @@
+"""A message to one client, with what the round loop tells every client beside it."""
+
+from dataclasses import dataclass
+
+from flwr.app import ConfigRecord, Error, Message, RecordDict
+from flwr.common.constant import ErrorCode
+from pydantic import BaseModel, Field
+
+from fedcond.partitions.schema import Schema
+from fedcond_app.storage.card import Scaling
+
+DESCRIBE = "query.describe"
+STATISTIC = "query.statistic"
+REWIND = "query.rewind"
+
+
+class RoundContext(BaseModel, frozen=True):
+    token: str = Field(pattern=r"^[0-9a-f][0-9a-f-]*$")  # it names a folder at each site
+    folder: str = ""  # the run folder, in simulation
+    round: int = 0
+    data_schema: Schema | None = None
+    scaling: Scaling | None = None
+    kept_rounds: tuple[int, ...] = ()
+    took_part: bool = False  # whether this client must already have state
+
+
+@dataclass(frozen=True)
+class ClientMessage:
+    message: Message
+    context: RoundContext
+
+    @property
+    def client(self) -> int:
+        return self.message.metadata.dst_node_id
+
+
+def failure(message: Message, reason: str) -> Message:
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+
+def text_record(**texts: str) -> RecordDict:
+    return RecordDict({"text": ConfigRecord(dict(texts))})
+
+
+def text_of(content: RecordDict, name: str) -> str:
+    return str(content.config_records["text"][name])
+
+
+def allow_messages() -> None:
+    """Let `Message(...)` work outside Flower's runtimes. This is our one use of a private API."""
+    from flwr.common.constant import SUPERLINK_NODE_ID
+    from flwr.supercore.task_identity import TaskIdentity
+
+    for name, value in (("task_id", 0), ("run_id", 0), ("node_id", SUPERLINK_NODE_ID)):
+        try:
+            getattr(TaskIdentity, name)
+        except RuntimeError:
+            setattr(TaskIdentity, name, value)
