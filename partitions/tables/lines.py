@@ -1,6 +1,5 @@
 """From a text file's bytes to rows of cells: its encoding and its delimiter."""
 
-import codecs
 import csv
 import io
 import re
@@ -9,6 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import chardet
+
 from fedcond.errors import InputError
 from fedcond.partitions.sources.limits import MOST_TEXT_BYTES, require_within_memory_limit
 
@@ -16,12 +17,8 @@ from fedcond.partitions.sources.limits import MOST_TEXT_BYTES, require_within_me
 _DELIMITERS = ("\t", ";", "|", ",")
 _SAMPLE_CHARACTERS = 2**20
 _SAMPLE_ROWS = 200
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Short tables cannot tell one legacy code page from another, so only one is a candidate.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or an archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -71,17 +68,17 @@ def _decode(data: bytes, encoding: str | None, path: Path) -> str:
     for start, kind in _NOT_TEXT.items():
         if data.startswith(start):
             raise InputError(f"{path} is {kind}: save it as CSV or Parquet")
-    encoding = encoding or next((name for bom, name in _BOMS if data.startswith(bom)), None)
-    if encoding is None and data[:400].count(0) > len(data[:400]) // 3:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    for candidate in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            return data.decode(candidate)
-        except LookupError:
-            raise InputError(f"encoding={candidate} is not a known encoding") from None
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{path} is not in {encoding or 'UTF-8 or Windows-1252'}: set encoding")
+    if not encoding:
+        probe = data.replace(b"\x1a", b" ")  # DOS's end mark makes a short file look binary
+        found = chardet.detect(probe, max_bytes=MOST_TEXT_BYTES, include_encodings=_ENCODINGS)
+        if not (encoding := found["encoding"]):
+            raise InputError(f"{path} is not a text table, or else set encoding")
+    try:
+        return data.decode(encoding)
+    except LookupError:
+        raise InputError(f"encoding={encoding} is not a known encoding") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not in {encoding}: set encoding") from None
 
 
 def _delimiter(sample: str) -> str:

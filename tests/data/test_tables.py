@@ -1,6 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from fedcond.errors import InputError
 from fedcond.partitions.sources import limits
@@ -76,6 +78,33 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(read, content):
     assert_clean(read(content))
 
 
+WESTERN = ["Süd", "é", "€", "“so”", "it\u2019s", "\u2013", "1\u00a0250 kg", "±", "°C", "½", "ÄÖÜß"]
+MARKED = [f"\ufeff{name}" for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-le", "utf-16-be", *MARKED])
+@settings(max_examples=40)
+@given(data=st.data(), plain_rows=st.sampled_from([0, 3]), end=st.sampled_from(["", "\r\n\x1a"]))
+def test_any_usual_encoding_gives_the_same_text(tmp_path_factory, encoding, data, plain_rows, end):
+    words = WESTERN if encoding == "cp1252" else [*WESTERN, "北京", "Москва", "😀"]
+    labels = ["ill"] * plain_rows + data.draw(st.lists(st.sampled_from(words), min_size=1))
+    text = "dose;label" + "".join(f"\r\n12;{label}" for label in labels) + end
+    file = tmp_path_factory.getbasetemp() / "encoded.csv"
+    file.write_bytes(("\ufeff" * (encoding in MARKED) + text).encode(encoding.lstrip("\ufeff")))
+    dataset = read_source(str(file), ReadOptions())
+    assert [dataset.classes[y] for y in dataset.y] == [" ".join(label.split()) for label in labels]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(read, encoding):
+    text = "a,label\n" + f"1,{'x' * 1000}\n" * 2000 + "2,é\n"
+    assert read(text.encode(encoding)).classes[1] == "é"
+
+
+def test_another_encoding_is_read_when_named(read):
+    assert read("a,label\n1,Łódź\n".encode("cp1250"), encoding="cp1250").classes == ("Łódź",)
+
+
 def test_parquet(read, tmp_path):
     read(CLEAN)
     pd.read_csv(tmp_path / "table.csv").to_parquet(tmp_path / "table.parquet")
@@ -102,6 +131,10 @@ def test_parquet(read, tmp_path):
         (HEADER + "\n", {}, "no rows"),
         ("", {}, "empty"),
         (b"PK\x03\x04", {}, "workbook"),
+        (bytes(range(256)), {}, "not a text table"),
+        ("a,label\n1,Ťuk\n".encode("cp1250"), {}, "set encoding"),
+        (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "not in utf-8"),
+        (CLEAN, {"encoding": "utf-9"}, "not a known encoding"),
     ],
 )
 def test_what_cannot_be_read_is_named(read, content, options, cause):
