@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, strategies as st
+from sklearn.metrics import silhouette_score
 
 from fedcond.errors import InputError
-from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.dataset import Column, Dataset
 from fedcond.partitions.scenarios.dealing import Cluster, Request, deal, pools
 from fedcond.partitions.spill import spill, unspill
 from fedcond.partitions.splits import hold_out, task_rows
@@ -80,6 +83,12 @@ def test_no_sample_is_lost_reused_or_leaked(
         assert sum(share.seen for share in population.shares) == clients
 
 
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_another_seed_deals_other_samples(shift):
+    first, second = (build(shift, seed=seed).shares[0] for seed in (0, 1))
+    assert set(first.train) != set(second.train)
+
+
 def test_unseen_clients_come_from_every_cluster():
     population = build("label", clients=5, clusters=3)
     assert [share.cluster for share in population.shares if not share.seen] == [0, 1, 2]
@@ -99,6 +108,14 @@ def test_subclass_clusters_share_labels_through_different_classes():
     assert set(population.train(0).y) == set(population.train(1).y) == {0, 1}
 
 
+def test_subclass_takes_the_datas_own_superclasses():
+    families = {"superclass_of": (0, 1, 2, 2, 1, 0), "superclasses": ("a", "b", "c")}
+    population = build("subclass", replace(made_up(classes=6), **families), clients=2)
+    fine = population.dataset.y[population.shares[0].train]
+    assert population.classes == ("a", "b", "c")
+    assert np.array_equal(population.train(0).y, np.minimum(fine, 5 - fine))
+
+
 def test_rotation_turns_training_and_test_images_alike():
     population = build("rotation", clusters=4, clients=4)
     for part in ("train", "test"):
@@ -111,15 +128,24 @@ def test_combined_crosses_the_two_rules_with_angles():
     assert [share.angle for share in shares] == [0, 0, 180, 180]
     ones = [np.flatnonzero(share.relabel).tolist() for share in shares]
     assert ones == [[0, 2, 3, 4, 6], [1, 3, 5, 7, 9]] * 2
-    assert build("combined", clusters=6, clients=6).train(2).x.shape[1:] == (4, 4, 1)
 
 
-def test_permutations_differ():
-    orders = {
-        share.relabel for share in build("permutation", made_up(classes=3), clusters=6).shares
-    }
-    assert len(orders) == 6
-    assert all(sorted(order) == [0, 1, 2] for order in orders)
+def test_an_odd_angle_turns_images_within_their_frame():
+    dataset = made_up(side=9)
+    dataset.x[:] = 0
+    dataset.x[:, 4, 8] = 255
+    turned = build("combined", dataset, clusters=6, clients=6).train(2).x[0, :, :, 0]
+    # Four pixels right of the centre, turned by 120 degrees: 3.46 up and 2 to the left.
+    assert (turned.shape, divmod(turned.argmax(), 9)) == ((9, 9), (1, 2))
+
+
+def test_permutations_differ_and_relabel_training_and_tests():
+    population = build("permutation", made_up(classes=3), clusters=6)
+    assert len({share.relabel for share in population.shares}) == 6
+    for client, share in enumerate(population.shares):
+        assert sorted(share.relabel) == [0, 1, 2]
+        assert np.array_equal(population.train(client).y, np.take(share.relabel, share.train % 3))
+        assert np.array_equal(population.test(client).y, np.take(share.relabel, share.test % 3))
 
 
 def test_dirichlet_tests_follow_each_clients_own_shares():
@@ -166,6 +192,15 @@ def test_feature_clusters_give_every_sample_to_one_client(features, algorithm, c
     assert (population.facts["noise_share"] > 0) == (algorithm == "dbscan")
 
 
+def test_feature_clusters_report_their_own_inertia_and_silhouette():
+    dataset = made_up(own_tests=True)
+    facts = build("feature-clusters", dataset, 'features = "pixels"').facts
+    points, bright = dataset.x[:480].reshape(480, -1) / 255, dataset.y[:480] % 3 == 0
+    inertia = sum(len(own) * own.var(axis=0).sum() for own in (points[bright], points[~bright]))
+    assert facts["inertia"] == pytest.approx(inertia, rel=1e-4)
+    assert facts["silhouette"] == pytest.approx(silhouette_score(points, bright), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("shift", "asked", "cause"),
     [
@@ -200,6 +235,13 @@ def test_held_out_parts_keep_groups_whole(groups, fraction):
     assert not set(groups[kept]) & set(groups[held])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_held_out_part_is_the_fraction_of_each_class_or_of_the_groups(seed):
+    labels, rng = np.repeat([0, 1, 2], [120, 60, 20]), np.random.default_rng(seed)
+    assert np.bincount(labels[hold_out(labels, None, 0.25, rng)[1]]).tolist() == [30, 15, 5]
+    assert len(hold_out(labels, np.arange(200) // 5, 0.25, rng)[1]) == 50
+
+
 @given(classes=st.integers(1, 6), tasks=st.integers(2, 4), replay=st.integers(0, 15))
 def test_tasks_bring_each_sample_once_and_memory_never_looks_ahead(classes, tasks, replay):
     labels = np.arange(60) % classes
@@ -207,6 +249,9 @@ def test_tasks_bring_each_sample_once_and_memory_never_looks_ahead(classes, task
     for task in range(tasks):
         rows, met = task_rows(labels, tasks, task, replay, np.random.default_rng(1))
         remembered = set(rows) & arrived
+        new = set(labels[sorted(set(rows) - arrived)])
+        assert new
+        assert classes < tasks or not new & set(labels[sorted(arrived)])
         assert remembered <= at_hand
         assert len(remembered) == min(replay, len(arrived))
         arrived, at_hand = arrived | set(rows), set(rows)
@@ -214,13 +259,26 @@ def test_tasks_bring_each_sample_once_and_memory_never_looks_ahead(classes, task
     assert len(arrived) == 60
 
 
-def test_a_spilled_population_is_the_same(tmp_path):
-    population = build("combined", made_up(groups=True), clusters=4)
+TABLE = {
+    "x": np.random.default_rng(0).integers(2, size=(600, 2)).astype(float),
+    "columns": (Column("age"), Column("ward", ("north", "süd"))),
+    "superclass_of": (0, 1) * 5,
+    "superclasses": ("even", "odd"),
+}
+
+
+@pytest.mark.parametrize(("shift", "changes"), [("combined", {}), ("subclass", TABLE)])
+def test_a_spilled_population_is_the_same(tmp_path, shift, changes):
+    population = build(shift, replace(made_up(own_tests=True, groups=True), **changes), clusters=4)
     spill(population, tmp_path)
     mapped = unspill(tmp_path)
     assert isinstance(mapped.dataset.x, np.memmap)
-    for client in range(len(population.shares)):
-        for name in ("x", "y", "groups"):
-            assert np.array_equal(
-                getattr(mapped.test(client), name), getattr(population.test(client), name)
-            )
+    assert mapped.classes == population.classes
+    pairs = [(mapped.dataset, population.dataset)]
+    for client, shares in enumerate(zip(mapped.shares, population.shares, strict=True)):
+        pairs += [shares, (mapped.train(client), population.train(client))]
+        pairs += [(mapped.test(client), population.test(client))]
+    for ours, original in pairs:
+        for name, value in vars(original).items():
+            own = getattr(ours, name)
+            assert np.array_equal(own, value) if isinstance(value, np.ndarray) else own == value

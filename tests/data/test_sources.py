@@ -1,5 +1,6 @@
 import gzip
 import pickle
+from dataclasses import replace
 from urllib.error import URLError
 
 import numpy as np
@@ -14,6 +15,7 @@ from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.sources.reading import read_source
 
 IMAGES, LABELS = (part[:40] for part in digit_images())
+LAST_TEN = [False] * 30 + [True] * 10
 
 
 def read(path, **options):
@@ -42,7 +44,7 @@ def assert_is_the_digits(dataset):
 def test_idx_folder(tmp_path, compress):
     write_idx(tmp_path, compress=compress)
     assert_is_the_digits(read(tmp_path))
-    assert read(tmp_path).is_test.sum() == 10
+    assert read(tmp_path).is_test.tolist() == LAST_TEN
     file = next(tmp_path.glob("train-images*"))
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(InputError, match=file.name):
@@ -65,7 +67,8 @@ def test_idx_folder(tmp_path, compress):
 )
 def test_npz(tmp_path, arrays):
     np.savez(tmp_path / "data.npz", **arrays)
-    assert_is_the_digits(read(tmp_path / "data.npz"))
+    assert_is_the_digits(dataset := read(tmp_path / "data.npz"))
+    assert dataset.is_test is None if "x" in arrays else dataset.is_test.tolist() == LAST_TEN
 
 
 @pytest.mark.parametrize(
@@ -115,23 +118,28 @@ def test_emnist_through_torchvision_is_turned_upright(tmp_path, no_downloads):
 def test_cifar_through_torchvision(tmp_path, no_downloads, monkeypatch):
     monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
     (folder := tmp_path / "cifar-100-python").mkdir()
-    pixels = np.random.default_rng(0).integers(256, size=(2, 3, 32, 32), dtype=np.uint8)
-    batch = {"data": pixels.reshape(2, -1), "fine_labels": [0, 1]}
+    pixels = np.random.default_rng(0).integers(256, size=(3, 3, 32, 32), dtype=np.uint8)
     for name, content in {
-        "train": batch,
-        "test": batch,
+        "train": {"data": pixels[:2].reshape(2, -1), "fine_labels": [1, 0]},
+        "test": {"data": pixels[2:].reshape(1, -1), "fine_labels": [1]},
         "meta": {"fine_label_names": ["apple", "bus"]},
     }.items():
         (folder / name).write_bytes(pickle.dumps(content))
     dataset = read_named("cifar100", tmp_path, 0)
-    assert np.array_equal(dataset.x[:2], pixels.transpose(0, 2, 3, 1))
+    assert np.array_equal(dataset.x, pixels.transpose(0, 2, 3, 1))
+    assert (dataset.y.tolist(), dataset.is_test.tolist()) == ([1, 0, 1], [False, False, True])
     families = [dataset.superclasses[at] for at in dataset.superclass_of]
     assert families == ["fruit_and_vegetables", "vehicles_1"]
 
 
 def test_our_cifar100_superclasses_are_the_official_ones():
     official = read(shared_data("cifar100_12k.npz"))
-    assert with_cifar100_superclasses(official).superclass_of == official.superclass_of
+    ours = with_cifar100_superclasses(replace(official, superclass_of=(), superclasses=()))
+    assert len(ours.superclass_of) == 100
+    assert (ours.superclass_of, ours.superclasses) == (
+        official.superclass_of,
+        official.superclasses,
+    )
 
 
 def test_image_folder_with_mixed_sizes_modes_and_stray_files(tmp_path):
@@ -157,7 +165,9 @@ def test_image_folder_with_mixed_sizes_modes_and_stray_files(tmp_path):
         [0, 0, 1, 1],
     )
     np.testing.assert_allclose(dataset.x[:, 5, 5], [[255, 0, 0]] * 3 + [[128] * 3], atol=2)
-    assert read(tmp_path, image_size=(8, 8), image_channels=1).x.shape == (4, 8, 8, 1)
+    grey = read(tmp_path, image_size=(8, 6), image_channels=1).x
+    assert grey.shape == (4, 8, 6, 1)
+    np.testing.assert_allclose(grey[:, 5, 5, 0], [0.299 * 255] * 3 + [128], atol=2)
 
 
 def test_a_corrupt_image_is_named(tmp_path):
@@ -173,7 +183,9 @@ def test_folders_for_clients_and_splits(tmp_path):
     write_images(tmp_path / "site2", IMAGES[:2], ["B", "c"])
     dataset = read(tmp_path)
     assert (dataset.owner_names, dataset.classes) == (("site2", "site10"), ("a", "B", "c"))
-    assert (np.bincount(dataset.owners).tolist(), dataset.is_test.sum()) == ([2, 5], 1)
+    assert dataset.owners.tolist() == [0, 0, 1, 1, 1, 1, 1]
+    assert dataset.y.tolist() == [1, 2, 0, 0, 0, 1, 1]
+    assert np.flatnonzero(dataset.is_test).tolist() == [2]
 
 
 def test_too_many_pixels_are_refused_before_decoding(tmp_path):
@@ -190,7 +202,7 @@ def test_hugging_face_data_sets_from_a_folder(tmp_path):
     splits = {"train": whole.select(range(30)), "test": whole.select(range(30, 40))}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "images")
     assert_is_the_digits(read(f"hf:{tmp_path / 'images'}"))
-    assert read(f"hf:{tmp_path / 'images'}").is_test.sum() == 10
+    assert read(f"hf:{tmp_path / 'images'}").is_test.tolist() == LAST_TEN
     datasets.Dataset.from_dict({"size": [1.5, None], "label": ["b", "a"]}).save_to_disk(
         tmp_path / "rows"
     )

@@ -157,8 +157,9 @@ def test_columns_take_their_roles(read):
     dataset = read(CLEAN, label_column="-1", client_column="WARD", group_column="1")
     assert [column.name for column in dataset.columns] == ["dose"]
     assert (dataset.owner_names, dataset.owners.tolist()) == (("north", "Süd"), [1, 0, 1, 0])
-    assert len(set(dataset.groups)) == 4
-    assert len(read(CLEAN, ignore_columns=("age", "ward")).columns) == 1
+    assert read(CLEAN, group_column="3").groups.tolist() == [1, 0, 1, 0]
+    assert read(CLEAN, label_column="-2").classes == ("north", "Süd")
+    assert [c.name for c in read(CLEAN, ignore_columns=("age", "ward")).columns] == ["dose"]
 
 
 def test_rows_without_a_label_are_left_out_aloud(read, caplog):
