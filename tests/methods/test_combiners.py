@@ -19,6 +19,7 @@ TRUTH = RNG.normal(size=300)
 MEMBERS = TRUTH[:, None] * [1, 0.8, 0.5] + RNG.normal([0.1, -0.2, 0.5], [0.3, 0.5, 0.9], (300, 3))
 RESIDUALS = MEMBERS - TRUTH[:, None]
 SITE_ROWS = np.split(np.arange(300), [50, 200])
+CENTRE, SPREAD = 0.3, 2.0  # not 0 and 1, which would hide a combiner that forgets them
 
 
 def combiner(name, **arguments):
@@ -27,7 +28,7 @@ def combiner(name, **arguments):
 
 def fitted(name, members=MEMBERS, truth=TRUTH, **arguments):
     own = combiner(name, **arguments)
-    measured = [own.measure(members[rows], truth[rows], 0.0, 1.0) for rows in SITE_ROWS]
+    measured = [own.measure(members[rows], truth[rows], CENTRE, SPREAD) for rows in SITE_ROWS]
     centroids = np.array([[0.0, 0], [3, 4], [6, 8]])
     committee = Committee(
         "abc", np.array([1, 3, 4]), (b"1", b"22", b"4444"), centroids, measured, None
@@ -65,13 +66,14 @@ def test_weights():
     }
     for name, weights in expected.items():
         assert weights_of(name) == pytest.approx(weights, abs=1e-4), name
+    assert weights_of("best-single", members=MEMBERS[:, [2, 0, 1]]).tolist() == [0, 1, 0]
     assert weights_of("given", weights={"c": 3, "a": 1, "b": 0}).tolist() == [0.25, 0, 0.75]
     assert weights_of("inverse-error", clamp=1.25) == pytest.approx(normalised([1.25, 1, 0.8]))
 
 
 def gain(members):
     return (
-        np.mean(TRUTH**2) - np.mean((MEMBERS[:, members].mean(axis=1) - TRUTH) ** 2)
+        np.mean((TRUTH - CENTRE) ** 2) - np.mean((MEMBERS[:, members].mean(axis=1) - TRUTH) ** 2)
         if members
         else 0
     )
@@ -89,23 +91,28 @@ def test_shapley_values_sum_to_the_whole_gain():
     assert weights_of("shapley") == pytest.approx(normalised(exact.clip(min=0)))
 
 
+# Over both rows, no two combiners agree.
+TWO_ROWS = np.array([[1.0, 9, 2], [8, 4, 3]])
+DISTANCES = np.array([[1, 4, 9], [52**0.5, 3, 4]])
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("own", 9),
-        ("uniform", 4),
-        ("median", 2),
-        ("maximum", 9),
-        ("nearest", 1),
-        ("inverse-distance", (1 / 1 + 9 / 4 + 2 / 9) / (1 / 1 + 1 / 4 + 1 / 9)),
-        ("site-bias", 4 - RESIDUALS[50:200].mean()),
-        ("affine", np.polyval(np.polyfit(MEMBERS.mean(axis=1), TRUTH, 1), 4)),
+        ("own", [9, 4]),
+        ("uniform", [4, 5]),
+        ("median", [2, 4]),
+        ("maximum", [9, 8]),
+        ("nearest", [1, 4]),
+        ("inverse-distance", (TWO_ROWS / DISTANCES).sum(1) / (1 / DISTANCES).sum(1)),
+        ("site-bias", [4, 5] - RESIDUALS[50:200].mean()),
+        ("affine", np.polyval(np.polyfit(MEMBERS.mean(axis=1), TRUTH, 1), [4, 5])),
     ],
 )
-def test_one_row(name, expected):
+def test_two_rows(name, expected):
     own, state = fitted(name)
-    query = Query(np.array([[0.6, 0.8]]), np.array([[1.0, 9, 2]]), site=1)
-    assert own.combine(state, query) == pytest.approx([expected])
+    query = Query(np.array([[0.6, 0.8], [6, 4]]), TWO_ROWS, site=1)
+    assert own.combine(state, query) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("count", [3, 4])

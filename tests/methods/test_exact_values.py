@@ -80,6 +80,7 @@ def test_fedprox_pulls_back_and_clips():
     # 0 -> 3 -> 3 - (-3 + 0.5 * 3) / 2
     assert values(Toys(FedProx, [TwoEpochs(6)], mu=0.5).server) == [3.75] * 3
     assert values(Toys(FedProx, [Toy(6)], clip=3**0.5).server) == approx([1.0] * 3)
+    assert values(Toys(FedProx, [Toy(6)], clip=6).server) == [3.0] * 3
 
 
 def test_local_clients_never_meet():
@@ -96,12 +97,15 @@ def test_oracle_federates_each_true_cluster():
 
 def test_pooled_trains_on_all_samples_at_once():
     def centrally(weights, pool, server_round):
-        return Toy(np.concatenate([samples["y"] for samples in pool]).mean()).train(weights)
+        # Towards the median, 6, which no average of the clients' own steps gives.
+        return Toy(np.median(np.concatenate([samples["y"] for samples in pool]))).train(weights)
 
-    federation = {"train_centrally": centrally, "true_clusters": {0: 0, 1: 1}}
-    assert values(Toys(Pooled, PAIR, 2, federation).server) == [3.75] * 3
-    apart = Toys(Pooled, PAIR, 2, federation, per_cluster=True)
-    assert (apart.personal(0)[0], apart.personal(1)[0]) == (1.5, 4.5)
+    toys = [Toy(2, 2), Toy(6, 3), Toy(20, 2)]
+    federation = {"train_centrally": centrally, "true_clusters": {0: 0, 1: 1, 2: 0}}
+    assert values(Toys(Pooled, toys, 2, federation).server) == [4.5] * 3
+    toys[2] = Toy(20, 3)
+    apart = Toys(Pooled, toys, 2, federation, per_cluster=True)
+    assert [apart.personal(node)[0] for node in range(3)] == [15, 4.5, 15]
 
 
 def test_finetune_trains_a_copy():
@@ -131,8 +135,14 @@ def test_ditto_pulls_a_lasting_model_towards_the_shared_one():
 
 
 def test_ditto_chooses_lambda_on_validation_data():
-    toys = Toys(Ditto, [Toy(2, 1, 2.2), Toy(6, 3, 6)], rounds=2, lam=[0, 1])
-    assert (toys.personal(0)[0], toys.personal(1)[0]) == (2.25, 4.5)
+    class Parted(Toy):
+        def split(self):
+            return Toy(self.target - 100, self.examples), Toy(self.validation_target)
+
+    # Lambdas 0 and 1 give 1.5 and 2.25, and 4.5 and 4.25. Training data would choose the others.
+    toys = Toys(Ditto, [Parted(102, 1, 1.6), Parted(106, 3, 4)], rounds=2, lam=[0, 1])
+    assert (toys.personal(0)[0], toys.personal(1)[0]) == (1.5, 4.25)
+    assert values(toys.server) == [3.75] * 3
 
 
 def test_ifca_trains_the_best_model_and_keeps_an_empty_one():
@@ -199,7 +209,9 @@ class Scored(Toy):
     labels = np.array([0, 1, 1, 1])
 
     def split(self):
-        return self, self
+        fitting = Scored(self.target)
+        fitting.labels = 1 - self.labels
+        return fitting, self
 
     def logits(self, weights):
         return np.array([[0, -1.0], [0, -0.3], [0, -0.1], [0, 0.5]])
