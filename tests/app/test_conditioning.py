@@ -32,9 +32,13 @@ def test_eigenvalues_are_scikit_learns(count):
 
 def test_a_low_rank_is_padded_and_stays_finite_under_either_scaling():
     few = [eigenvalues(evidence(slice(start, start + 5))) for start in (0, 5, 10)]
+    assert [vector.shape for vector in few] == [(32,)] * 3
     assert np.abs(few[0][4:]).max() < 1e-12 < few[0][3]
-    assert np.abs(scaled(few[0], fit_scaling(few, of_logs=True))).max() < 2
-    assert scaled(1e6 * few[0], None).max() == pytest.approx(32)
+    logs = np.log(np.stack(few)[:, :4])
+    standard = np.pad((logs[0] - logs.mean(axis=0)) / logs.std(axis=0), (0, 28))
+    np.testing.assert_allclose(scaled(few[0], fit_scaling(few, of_logs=True)), standard, atol=1e-6)
+    np.testing.assert_allclose(scaled(1e6 * few[0], None), 32 * few[0] / few[0][0], atol=1e-5)
+    np.testing.assert_allclose(scaled(few[0], None), few[0], atol=1e-6)
 
 
 def test_eigenvalues_are_blind_to_permutations_and_turns_and_the_sketch_is_not():
@@ -134,10 +138,13 @@ def test_conditioning_is_concatenation():
 @pytest.mark.parametrize("classes", [3, 100])
 def test_a_vector_for_each_sample_is_a_vector_for_each_client(classes):
     model = fedcond.condition(models.mlp((6,), classes), shape_head=True)
+    nn.init.zeros_(model.hidden.columns)  # so that only the shaped head can tell vectors apart
     nn.init.normal_(model.head.shaping)
     vectors, x = torch.randn(4, 32), torch.randn(4, 6)
     fedcond.set_vector(model, vectors)
     together = model(x)
+    fedcond.set_vector(model, vectors.flip(0))
+    assert not torch.allclose(model(x), together, atol=1e-2)
     for row in range(4):
         fedcond.set_vector(model, vectors[row])
         torch.testing.assert_close(model(x[row : row + 1])[0], together[row], atol=1e-4, rtol=1e-4)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from files import digit_images
 
 from fedcond.errors import InputError
@@ -20,6 +21,17 @@ def test_a_backbone_from_a_folder_is_run_once(train, tmp_path, monkeypatch):
     first, second = train(**settings), train(**settings)
     assert len(calls) == 6
     assert first["model_sha256"] == second["model_sha256"] != train()["model_sha256"]
+
+
+def test_features_are_the_saved_backbones_own(tmp_path):
+    net = timm.create_model("test_resnet", num_classes=0).eval()
+    timm.models._hub.save_for_hf(net, tmp_path / "net", safe_serialization=True)
+    images = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
+    pixels = (images / 255 - net.pretrained_cfg["mean"]) / net.pretrained_cfg["std"]
+    own = net(torch.tensor(pixels).float().permute(0, 3, 1, 2)).detach().numpy()
+    settings = Settings(embedding=str(tmp_path / "net"), embedding_size=32, data_dir=str(tmp_path))
+    expected = 8 * own / np.linalg.norm(own, axis=1, keepdims=True)
+    np.testing.assert_allclose(embedding.embed_images(images, settings), expected, atol=1e-3)
 
 
 def test_a_missing_backbone_is_bad_input(train, tmp_path):
