@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 DEMO := $(BIN)/fedcond compare lr=0.05 rounds=20 eval-every=2 model=cnn-small
 
-.PHONY: run test quick lint
+.PHONY: run test quick lint docs
 
 run: $(VENV)/.installed
 	$(DEMO) shift=label
@@ -20,6 +20,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/api_reference.py
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedcond needs Python 3.11+")'

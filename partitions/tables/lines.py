@@ -19,6 +19,8 @@ _SAMPLE_CHARACTERS = 2**20
 _SAMPLE_ROWS = 200
 # Short tables cannot tell one legacy code page from another, so only one is a candidate.
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# A stray control character, such as DOS's end mark, makes a short file look binary.
+_WITHOUT_CONTROLS = bytes.maketrans(b"\x01\x07\x08\x0b\x0c\x1a\x1b\x1e\x1f", b"\t" * 9)
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or an archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -69,7 +71,7 @@ def _decode(data: bytes, encoding: str | None, path: Path) -> str:
         if data.startswith(start):
             raise InputError(f"{path} is {kind}: save it as CSV or Parquet")
     if not encoding:
-        probe = data.replace(b"\x1a", b" ")  # DOS's end mark makes a short file look binary
+        probe = data.translate(_WITHOUT_CONTROLS)
         found = chardet.detect(probe, max_bytes=MOST_TEXT_BYTES, include_encodings=_ENCODINGS)
         if not (encoding := found["encoding"]):
             raise InputError(f"{path} is not a text table, or else set encoding")

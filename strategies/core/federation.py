@@ -30,6 +30,7 @@ class Federation:
     task_of: Callable[[int], int] | None = None
 
     def rng(self, *purpose: str | int) -> np.random.Generator:
+        """Return a stream of its own for each purpose, which follows from the seed."""
         words = (zlib.crc32(str(part).encode()) for part in purpose)
         return np.random.default_rng([self.seed, *words])
 
@@ -43,4 +44,5 @@ class Federation:
         return [ordered[place] for place in sorted(places[: self.participants(len(ordered))])]
 
     def optimizer(self) -> ServerOptimizer:
+        """Return a new server optimiser, whose `step(current, mean)` gives the next model."""
         return ServerOptimizer(self.server_optimizer, self.server_lr, self.buffers)

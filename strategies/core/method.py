@@ -60,6 +60,7 @@ class Client:
         return unpack(content)
 
     def reply(self, weights: Weights, **metrics: float | list[float]) -> RecordDict:
+        """Return the content of an answer: weights, the sample count and the training loss."""
         counts = {EXAMPLES: self.learner.examples, "train_loss": self.learner.training_loss}
         return RecordDict(
             {"arrays": to_record(weights), "metrics": MetricRecord({**counts, **metrics})}

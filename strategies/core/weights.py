@@ -15,6 +15,7 @@ _C_ORDER = b"'fortran_order': False"
 
 
 def to_record(weights: Weights) -> ArrayRecord:
+    """Put weights into a Flower record."""
     return ArrayRecord({name: Array(np.asarray(w, order="C")) for name, w in weights.items()})
 
 
@@ -34,6 +35,7 @@ def _view(array: Array) -> NDArray[Any]:
 
 
 def unpack(content: RecordDict, name: str = "arrays") -> Weights:
+    """Return the weights in one record of a message's content, read-only."""
     return from_record(content.array_records[name])
 
 
@@ -91,6 +93,7 @@ class RunningMean:
 
 
 def average(models: Iterable[tuple[Weights, float]]) -> Weights:
+    """Return the mean of models, each given with its share."""
     mean = RunningMean()
     for weights, share in models:
         mean.add(weights, share)

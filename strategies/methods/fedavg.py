@@ -13,6 +13,8 @@ from fedcond.strategies.core.weights import Weights, average, from_record, numbe
 
 
 class FedAvg(Method):
+    """The base of methods that average one model. Override `combine` or `shared`."""
+
     server_optimizer: ClassVar[OptimizerName | None] = "none"
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:

@@ -43,6 +43,8 @@ class IfcaClient(Client):
 
 
 class Ifca(Clustered):
+    """Clustered federated learning. It also runs under Flower's own `Strategy.start`."""
+
     Params = IfcaParams
     Client = IfcaClient
 

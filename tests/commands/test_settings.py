@@ -1,4 +1,5 @@
 import re
+import runpy
 import sys
 import tomllib
 
@@ -79,6 +80,11 @@ def test_the_docs_name_every_part_and_public_name():
     names = [*(name for kind in BUILT_IN.values() for name in kind), *fedcond.__all__]
     assert [name for name in names if not re.search(f"`{name}[`(]", text)] == []
     assert all(getattr(fedcond, name) is not None for name in fedcond.__all__)
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    page = runpy.run_path(ROOT / "scripts" / "api_reference.py")["page"]()
+    assert (ROOT / "docs" / "api.md").read_text(encoding="utf-8") == page, "run `make docs`"
 
 
 def test_links_in_the_docs_lead_somewhere():
