@@ -1,17 +1,28 @@
 """Splits of one holder's samples: held-out parts and sequences of tasks."""
 
+from itertools import chain
+
 import numpy as np
 
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array
 
+_DRAWS = 8
+
 
 def hold_out(
-    labels: Array, groups: Array | None, fraction: float, rng: np.random.Generator
+    labels: Array,
+    groups: Array | None,
+    fraction: float,
+    rng: np.random.Generator,
+    *,
+    balanced: bool = True,
 ) -> tuple[Array, Array]:
-    """Return kept and held-out positions, neither empty: by whole groups, or else stratified."""
+    """Return kept and held-out positions, neither empty. Groups stay whole, classes balanced."""
     if groups is None:
         held = _stratified(labels, fraction, rng)
+    elif balanced and labels.dtype.kind != "f":
+        held = _balanced_groups(labels, groups, fraction, rng)
     else:
         held = _whole_groups(groups, fraction, rng)
     return np.flatnonzero(~held), np.flatnonzero(held)
@@ -36,6 +47,26 @@ def _whole_groups(groups: Array, fraction: float, rng: np.random.Generator) -> A
     order = rng.permutation(len(sizes))
     distance = np.abs(np.cumsum(sizes[order])[:-1] - fraction * len(groups))
     return np.isin(group_of, order[: distance.argmin() + 1])
+
+
+def _balanced_groups(
+    labels: Array, groups: Array, fraction: float, rng: np.random.Generator
+) -> Array:
+    """Of several draws, take the one that holds out the most even share of each class."""
+    by_size = _whole_groups(groups, fraction, rng)
+    group_of, class_of = (np.unique(ids, return_inverse=True)[1] for ids in (groups, labels))
+    totals = np.bincount(class_of)
+    pairs, counts = np.unique(np.stack([group_of, class_of]), axis=1, return_counts=True)
+    commonest = np.zeros(group_of.max() + 1, dtype=int)
+    rising = np.argsort(counts, kind="stable")
+    commonest[pairs[0, rising]] = pairs[1, rising]
+
+    def unevenness(held: Array) -> tuple[int, float]:
+        own = np.bincount(class_of[held], minlength=len(totals))
+        return int((own == totals).sum()), float(((own - fraction * totals) ** 2 / totals).sum())
+
+    by_class = (_stratified(commonest, fraction, rng)[group_of] for _ in range(_DRAWS))
+    return min(chain([by_size], by_class), key=unevenness)
 
 
 def task_rows(

@@ -12,14 +12,15 @@ from fedcond.partitions.dataset import Array
 from fedcond.partitions.population import Population
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
-from fedcond.strategies.core.weights import Weights, digest, to_record
+from fedcond.strategies.core.weights import Weights, digest, from_record, require_finite, to_record
 from fedcond_app.client.state import ClientState
 from fedcond_app.client.training_data import TrainingData
 from fedcond_app.config.settings import Settings
-from fedcond_app.learning.learner import TorchLearner, load_weights, predict_logits
+from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.machine import keep_freed_memory
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import scaled
+from fedcond_app.learning.tensors import predict_logits
 from fedcond_app.storage.card import Card, Entry
 from fedcond_app.storage.files import write_arrays
 from fedcond_app.transport.messages import STATISTIC, RoundContext, text_record
@@ -50,16 +51,26 @@ class NetworkRunner:
         choice = self._setup.choice
         client = choice.kind.Client(learner, store, choice.params)
         if training:
-            return Message(client.train(message.content), reply_to=message)
+            with store.undone_on_error():
+                content = client.train(message.content)
+                for record in content.array_records.values():
+                    require_finite(from_record(record))
+            return Message(content, reply_to=message)
         weights = client.personalise(message.content)
-        load_weights(learner.model, weights)
+        model, task = self._setup.predictor(learner.model, weights), self._setup.task
         x, y = data.tests(state, self._setup)
-        sums = self._setup.task.sums(predict_logits(learner.model, self._setup.encode(x)), y)
+        sums = task.sums(predict_logits(model, tests := self._setup.encode(x)), y)
         content = RecordDict()
         if now == self._settings.rounds:
-            client.facts |= self._score_on_others(learner.model, state)
+            client.facts |= self._score_on_others(model, state)
             if client.personal or not state.engine.shares_disk:
                 content = text_record(model_sha256=self._keep(weights, state, context))
+            if not context.trains and (
+                blind := self._setup.unlabelled(data.x, message.content, now)
+            ):
+                outputs = predict_logits(self._setup.predictor(learner.model, blind), tests)
+                score = task.metrics(task.sums(outputs, y))[task.headline]
+                client.facts[f"unlabelled_{task.headline}"] = score
         content["sums"] = MetricRecord({**sums})
         content["effort"] = MetricRecord({"steps": client.earlier_steps + learner.steps})
         content["facts"] = MetricRecord({**client.facts})

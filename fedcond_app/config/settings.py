@@ -21,6 +21,7 @@ Rate = Annotated[float, Field(gt=0)]
 Part = Annotated[float, Field(gt=0, lt=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
+REVISION = 2
 SITES = "sites"
 # How a file is written, which may differ from one to the next.
 FILE_KEYS = ("label-column", "missing-values", "header", "decimal", "encoding")
@@ -66,6 +67,9 @@ class DataSettings(Checked):
     test_samples_per_client: Count = Field(0, description="0: an equal share, but at least 100")
     test_fraction: Part = Field(0.2, description="Held out where the data has no test split")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = Field(0, description="Fixes every random draw")
+    revision: Annotated[int, Field(ge=1, le=REVISION)] = Field(
+        REVISION, description="Of defaults and splits; a stored run keeps its own"
+    )
 
     @property
     def deployed(self) -> bool:
@@ -83,6 +87,7 @@ class DataSettings(Checked):
             test_samples_per_client=self.test_samples_per_client,
             test_fraction=self.test_fraction,
             seed=self.seed,
+            revision=self.revision,
         )
 
     def for_new_files(self, reading: Mapping[str, Any]) -> Self:

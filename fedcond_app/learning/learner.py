@@ -1,9 +1,10 @@
 """Local training: batches cut from tensors, fused SGD, and no wait for the device per step."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,21 @@ from torch.optim.sgd import sgd
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.splits import hold_out
+from fedcond.strategies.core.protocols import OWN, Batch, NoLabelsError
 from fedcond.strategies.core.weights import Weights, only
-from fedcond_app.learning.conditioning import dense_layers, set_vector
+from fedcond_app.learning.anatomy import Anatomy, features_and_logits
+from fedcond_app.learning.conditioning import set_vector
 from fedcond_app.learning.machine import seeded_torch
 from fedcond_app.learning.tasks import Classification, Task
-
-_SCORING_BATCH = 128
+from fedcond_app.learning.tensors import (
+    SCORING_BATCH,
+    buffer_names,
+    load_weights,
+    own_weights,
+    predict_logits,
+    read_weights,
+    to_numpy,
+)
 
 
 class CancelledError(Exception):
@@ -40,7 +50,7 @@ class TorchLearner:
 
     model: nn.Module
     x: Tensor
-    y: Tensor
+    y: Tensor | None
     epochs: int = 1
     batch_size: int = 32
     lr: float = 0.01
@@ -59,18 +69,34 @@ class TorchLearner:
     cancelled: threading.Event = field(default_factory=threading.Event)
     effort: Effort = field(default_factory=Effort)
     task: Task = field(default_factory=Classification)
+    anatomy: Anatomy | None = None  # None: found by running the model
+    balanced_groups: bool = True
 
     @property
     def examples(self) -> int:
-        return len(self.y)
+        return len(self.x)
 
     @property
     def labels(self) -> Array:
-        return self.y.cpu().numpy()
+        return self._targets.cpu().numpy()
+
+    @property
+    def classes(self) -> int:
+        return self._anatomy.outputs
 
     @property
     def head(self) -> tuple[str, ...]:
-        return head_names(self.model)
+        return self._anatomy.head
+
+    @cached_property
+    def _anatomy(self) -> Anatomy:
+        return self.anatomy or Anatomy.of(self.model, self.x[:2])
+
+    @property
+    def _targets(self) -> Tensor:
+        if self.y is None:
+            raise NoLabelsError("this site has no labels")
+        return self.y
 
     @property
     def buffers(self) -> frozenset[str]:
@@ -99,9 +125,14 @@ class TorchLearner:
         frozen: Collection[str] = (),
         as_round: int | None = None,
         lr_scale: float = 1.0,
+        offset: Array | None = None,
+        added_loss: Callable[[Batch], Tensor] | None = None,
     ) -> Weights:
         load_weights(self.model, weights)
-        named = dict(self.model.named_parameters())
+        own = {name: nn.Parameter(self._tensor(a)) for name, a in own_weights(weights).items()}
+        named = dict(self.model.named_parameters()) | {OWN + name: p for name, p in own.items()}
+        shift = None if offset is None else self._tensor(offset).float()
+        objective = partial(self._loss, shift, added_loss, own)
         moving = {name: p for name, p in named.items() if p.requires_grad and name not in frozen}
         anchors = {n: _like(p, (anchor or weights)[n]) for n, p in moving.items()} if pull else {}
         velocities = {name: torch.zeros_like(p) for name, p in moving.items()}
@@ -110,11 +141,12 @@ class TorchLearner:
         self.model.train()
         with self._own_draws(rng):
             for rows in self._batches(self.epochs if epochs is None else epochs, rng):
-                losses.append(self._backward(rows, list(moving.values())))
+                losses.append(self._backward(objective, rows, list(moving.values())))
                 self._step(moving, velocities, anchors, pull, self.lr * lr_scale)
         self.effort.steps += len(losses)
         self.effort.loss = float(torch.stack(losses).mean()) if losses else 0.0
-        return read_weights(self.model) | only(frozen, weights)
+        trained = read_weights(self.model) | {OWN + n: to_numpy(p) for n, p in own.items()}
+        return trained | only(frozen, weights)
 
     def logits(self, weights: Weights) -> Array:
         load_weights(self.model, weights)
@@ -122,19 +154,30 @@ class TorchLearner:
 
     def loss(self, weights: Weights) -> float:
         load_weights(self.model, weights)
-        return float(self.task.loss(predict_logits(self.model, self.x), self.y))
+        return float(self.task.loss(predict_logits(self.model, self.x), self._targets))
+
+    def features(self, weights: Weights) -> Array:
+        return self.features_and_logits(weights)[0]
+
+    @torch.no_grad()
+    def features_and_logits(self, weights: Weights) -> tuple[Array, Array]:
+        load_weights(self.model.eval(), weights)
+        run = partial(features_and_logits, self.model, self._anatomy.output_layer)
+        features, logits = zip(*map(run, self.x.split(SCORING_BATCH)), strict=True)
+        return torch.cat(features).cpu().numpy(), torch.cat(logits).cpu().numpy()
 
     def gradient(self, weights: Weights) -> Weights:
         load_weights(self.model, weights)
         named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.model.eval()
         rows = next(self._batches(1, self._rng("gradient", self.server_round)))
-        self._backward(rows, list(named.values()))
-        return {name: _to_numpy(p.grad) for name, p in named.items() if p.grad is not None}
+        self._backward(partial(self._loss, None, None, {}), rows, list(named.values()))
+        return {name: to_numpy(p.grad) for name, p in named.items() if p.grad is not None}
 
     def split(self) -> tuple["TorchLearner", "TorchLearner"]:
         rng = self._rng("validation", 0)
-        fitting, validation = hold_out(self.labels, self.groups, self.validation_fraction, rng)
+        fraction, balanced = self.validation_fraction, self.balanced_groups
+        fitting, validation = hold_out(self.labels, self.groups, fraction, rng, balanced=balanced)
         return self._part(fitting), self._part(validation)
 
     def raw_samples(self) -> Weights:
@@ -144,7 +187,10 @@ class TorchLearner:
 
     def _part(self, rows: Array) -> "TorchLearner":
         groups = None if self.groups is None else self.groups[rows]
-        return replace(self, x=self.x[rows], y=self.y[rows], groups=groups)
+        return replace(self, x=self.x[rows], y=self._targets[rows], groups=groups)
+
+    def _tensor(self, values: Array) -> Tensor:
+        return torch.tensor(values, device=self.x.device)
 
     def _rng(self, purpose: str, server_round: int) -> np.random.Generator:
         return generator(self.seed, purpose, server_round, self.client)
@@ -164,13 +210,30 @@ class TorchLearner:
                     raise CancelledError
                 yield rows
 
-    def _backward(self, rows: Tensor, parameters: list[nn.Parameter]) -> Tensor:
+    def _loss(
+        self,
+        offset: Tensor | None,
+        added: Callable[[Batch], Tensor] | None,
+        own: Mapping[str, Tensor],
+        rows: Tensor,
+    ) -> Tensor:
+        x, labels = _take(self.x, rows), self._targets[rows]
+        if added is None:
+            logits = self.model(x)
+        else:
+            features, logits = features_and_logits(self.model, self._anatomy.output_layer, x)
+        loss = self.task.loss(logits if offset is None else logits + offset, labels)
+        return loss + added(Batch(features, logits, labels, own, self.task.loss)) if added else loss
+
+    def _backward(
+        self, objective: Callable[[Tensor], Tensor], rows: Tensor, parameters: list[nn.Parameter]
+    ) -> Tensor:
         if self.vectors is not None:
             set_vector(self.model, self.vectors[rows])
         for parameter in parameters:
             parameter.grad = None
         with torch.autocast(self.x.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
-            loss = self.task.loss(self.model(_take(self.x, rows)), self.y[rows])
+            loss = objective(rows)
         loss.backward(inputs=parameters)
         return loss.detach()
 
@@ -201,42 +264,11 @@ class TorchLearner:
         )
 
 
-@torch.no_grad()
-def predict_logits(model: nn.Module, x: Tensor) -> Tensor:
-    model.eval()
-    return torch.cat([model(batch) for batch in x.split(_SCORING_BATCH)])
-
-
-def read_weights(model: nn.Module) -> Weights:
-    return {name: _to_numpy(tensor) for name, tensor in model.state_dict().items()}
-
-
-def load_weights(model: nn.Module, weights: Weights) -> None:
-    for name, tensor in model.state_dict().items():
-        if tensor.device.type == "cpu":
-            np.copyto(tensor.numpy(), weights[name], casting="unsafe")
-        else:
-            tensor.copy_(torch.tensor(weights[name]))
-
-
-def head_names(model: nn.Module) -> tuple[str, ...]:
-    last = dense_layers(model)[-1:]
-    return tuple(name for name in model.state_dict() if name.rpartition(".")[0] in last)
-
-
-def buffer_names(model: nn.Module) -> frozenset[str]:
-    return frozenset(model.state_dict()) - {n for n, _ in model.named_parameters()}
-
-
 def _take(x: Tensor, rows: Tensor) -> Tensor:
     """Gather a batch. Along the memory's own order, each sample is one block copy."""
     if x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last):
         return x.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
     return x.index_select(0, rows)
-
-
-def _to_numpy(tensor: Tensor) -> Array:
-    return np.array(tensor.detach().cpu().numpy(), order="C")
 
 
 def _like(parameter: Tensor, values: Array) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from flwr.app import RecordDict
 from torch import Tensor, nn
 
 from fedcond.errors import InputError, one_line
@@ -16,18 +17,20 @@ from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.federation import Federation
 from fedcond.strategies.core.method import Method
-from fedcond.strategies.core.protocols import Store
+from fedcond.strategies.core.protocols import VECTOR, MemoryStore, NoLabelsError, Store
 from fedcond.strategies.core.weights import Weights
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
 from fedcond_app.config.methods import choose
 from fedcond_app.config.settings import Settings
-from fedcond_app.learning.conditioning import condition, set_vector
+from fedcond_app.learning.anatomy import Anatomy, WithReadOut
+from fedcond_app.learning.conditioning import condition, dense_layers, set_vector
 from fedcond_app.learning.encoder import encoder_for
-from fedcond_app.learning.learner import TorchLearner, buffer_names, head_names, read_weights
+from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.machine import device_for, seeded_torch
 from fedcond_app.learning.statistics import Evidence, Statistic
 from fedcond_app.learning.tasks import Classification, Task
+from fedcond_app.learning.tensors import buffer_names, load_weights, own_weights, read_weights
 
 _TABLE_BOUND = 4.0
 
@@ -124,6 +127,23 @@ class ModelSetup:
                 raise InputError(f"model={self.model_name} gives {shape[1:]}, not {classes} logits")
             return not torch.equal(before, torch.get_rng_state())
 
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        model = self.new_model()
+        found = Anatomy.of(model, self.encode(self.made_up_inputs(2)).cpu())
+        if self.settings.revision > 1:
+            return found
+        declared_last = dense_layers(model)[-1:]
+        head = tuple(name for name in self.start if name.rpartition(".")[0] in declared_last)
+        return replace(found, head=head)
+
+    def predictor(self, model: nn.Module, weights: Weights) -> nn.Module:
+        """Load a client's weights into a model, and add the method's own last step."""
+        load_weights(model, weights)
+        own = {n: torch.tensor(a, device=self.device) for n, a in own_weights(weights).items()}
+        read_out = self.choice.kind.Client.read_out
+        return WithReadOut(model, self.anatomy.output_layer, own, read_out) if own else model
+
     def worker_model(self) -> nn.Module:
         """Return this thread's model, which serves one client after another."""
         if not hasattr(self._per_thread, "model"):
@@ -133,7 +153,7 @@ class ModelSetup:
         return reused
 
     def learner(
-        self, x: Array | Tensor, y: Array, vector: Array | None = None, **particulars: Any
+        self, x: Array | Tensor, y: Array | None, vector: Array | None = None, **particulars: Any
     ) -> TorchLearner:
         model, settings = self.worker_model(), self.settings
         if vector is not None:
@@ -141,7 +161,7 @@ class ModelSetup:
         return TorchLearner(
             model,
             self.encode(x),
-            torch.tensor(y, device=self.device),
+            None if y is None else torch.tensor(y, device=self.device),
             epochs=settings.local_epochs,
             batch_size=settings.batch_size,
             lr=settings.lr,
@@ -153,8 +173,20 @@ class ModelSetup:
             common_start=self.start,
             draws_randomly=self.draws_randomly,
             task=self.task,
+            anatomy=self.anatomy,
+            balanced_groups=settings.revision > 1,
             **particulars,
         )
+
+    def unlabelled(self, x: Array | Tensor, content: RecordDict, now: int) -> Weights | None:
+        """Return the model of a new site without labels, if the method has one."""
+        learner = self.learner(x, None, np.zeros(self.vector_size), server_round=now)
+        try:
+            client = self.choice.kind.Client(learner, MemoryStore(), self.choice.params)
+            weights = client.personalise_unlabelled(content)
+        except NoLabelsError:
+            return None
+        return None if weights is None or (self.statistic and VECTOR not in weights) else weights
 
     def method(self, store: Store, nodes: int, clusters: Sequence[int] = ()) -> Method:
         settings, model = self.settings, self.new_model()
@@ -164,7 +196,7 @@ class ModelSetup:
             server_optimizer=self.choice.server_optimizer or "none",
             server_lr=None if settings.server_lr == "auto" else settings.server_lr,
             clusters=2 if settings.clusters == "auto" else settings.clusters,
-            head=head_names(model),
+            head=self.anatomy.head,
             buffers=buffer_names(model),
             new_start=self.new_start,
             store=store,

@@ -34,7 +34,8 @@ class Results:
         self.final = {s.client: s for s in progress.scores if s.round == progress.round}
 
     def summary(self, settings: Settings, peers: Mapping[int, list[int]]) -> dict[str, Any]:
-        roster, metric, others = self._roster, self.metric, f"others_{self.metric}"
+        roster, metric = self._roster, self.metric
+        others, blind = f"others_{metric}", f"unlabelled_{metric}"
         seen, unseen = self._split(self.final.values())
         values = [score.metrics[metric] for score in seen]
         by_round = {point["round"]: point[metric] for point in self.curve()}
@@ -47,6 +48,7 @@ class Results:
             f"p10_{metric}": float(np.percentile(values, 10)),
             f"unseen_{metric}": _mean(score.metrics[metric] for score in unseen),
             "unseen_steps": _mean(score.steps for score in unseen),
+            blind: _mean(score.facts[blind] for score in unseen if blind in score.facts),
             others: _mean(score.facts[others] for score in seen if others in score.facts),
             f"auc_{metric}": None if None in five else _mean(five),
             "adjusted_rand_index": _rand_index(roster, seen),

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from flwr.app import Message, RecordDict
@@ -53,12 +54,15 @@ class Run:
         self.context = self.context.model_copy(update=news)
 
     def addressed(self, messages: Iterable[Message], server_round: int) -> Iterator[ClientMessage]:
-        contexts = [
-            self.context.model_copy(update={"round": server_round, "took_part": took_part})
-            for took_part in (False, True)
-        ]
-        veterans = set(self.progress.took_part)
-        return (ClientMessage(m, contexts[m.metadata.dst_node_id in veterans]) for m in messages)
+        now, veterans = self.context, set(self.progress.took_part)
+
+        @cache
+        def context(trains: bool, took_part: bool) -> RoundContext:
+            own = {"round": server_round, "trains": trains, "took_part": took_part}
+            return now.model_copy(update=own)
+
+        nodes = ((message, message.metadata.dst_node_id) for message in messages)
+        return (ClientMessage(m, context(self.roster[n].seen, n in veterans)) for m, n in nodes)
 
     def tick(self, *, counted: bool = True) -> None:
         now = time.perf_counter()

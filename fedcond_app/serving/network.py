@@ -16,10 +16,10 @@ from fedcond.strategies.core.protocols import MemoryStore
 from fedcond.strategies.core.weights import Weights, to_record
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.conditioning import set_vector
-from fedcond_app.learning.learner import load_weights, predict_logits
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import scaled
+from fedcond_app.learning.tensors import predict_logits
 from fedcond_app.serving.inputs import read_inputs, read_reference
 from fedcond_app.storage.card import Card
 from fedcond_app.storage.checkpoints import Checkpoints
@@ -137,7 +137,6 @@ class SavedNetwork:
     def _model(self, weights: Weights, vector: Array | None, steps: int = 0) -> ClientModel:
         module: Any = self._setup.new_model()
         module = module.to(memory_format=torch.channels_last)
-        load_weights(module, weights)
         if vector is not None:
             set_vector(module, np.asarray(vector))
-        return ClientModel(self._setup, module.eval(), steps)
+        return ClientModel(self._setup, self._setup.predictor(module, weights).eval(), steps)

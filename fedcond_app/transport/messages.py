@@ -21,6 +21,7 @@ class RoundContext(BaseModel, frozen=True):
     data_schema: Schema | None = None
     scaling: Scaling | None = None
     kept_rounds: tuple[int, ...] = ()
+    trains: bool = True  # false for an unseen client
     took_part: bool = False  # whether this client must already have state
 
 

@@ -27,9 +27,15 @@ class Request:
     test_fraction: float = 0.2
     seed: int = 0
     embed: Callable[[Array], Array] | None = None  # images to a backbone's features
+    revision: int = 2  # 1 gives the splits of the first release
 
     def rng(self, *purpose: str | int) -> np.random.Generator:
         return generator(self.seed, *purpose)
+
+    def hold_out(
+        self, labels: Array, groups: Array | None, rng: np.random.Generator
+    ) -> tuple[Array, Array]:
+        return hold_out(labels, groups, self.test_fraction, rng, balanced=self.revision > 1)
 
     def unseen(self, clusters: int) -> int:
         return clusters if self.unseen_clients is None else self.unseen_clients
@@ -48,7 +54,7 @@ def pools(dataset: Dataset, request: Request) -> tuple[Array, Array]:
     """Return the shuffled training rows and the test rows, which never meet."""
     if dataset.is_test is None:
         rng = request.rng("test-split")
-        train, test = hold_out(dataset.y, dataset.groups, request.test_fraction, rng)
+        train, test = request.hold_out(dataset.y, dataset.groups, rng)
     else:
         train, test = np.flatnonzero(~dataset.is_test), np.flatnonzero(dataset.is_test)
     return request.rng("deal").permutation(train), test

@@ -6,7 +6,6 @@ from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array, Dataset
 from fedcond.partitions.population import Population, Share
 from fedcond.partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Request
-from fedcond.partitions.splits import hold_out
 
 
 def natural(dataset: Dataset, request: Request, *, unseen: list[str] | None = None) -> Population:
@@ -44,7 +43,7 @@ def _split(dataset: Dataset, request: Request, name: str, rows: Array) -> tuple[
     else:
         groups = None if dataset.groups is None else dataset.groups[rows]
         try:
-            kept, held = hold_out(dataset.y[rows], groups, request.test_fraction, rng)
+            kept, held = request.hold_out(dataset.y[rows], groups, rng)
         except InputError as error:
             raise InputError(f"client {name!r}: {error}") from None
         train, test = rows[kept], rows[held]

@@ -1,7 +1,7 @@
 """The two halves of a method: a Flower Strategy, and what each client does."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from logging import INFO
 from typing import Any, ClassVar
 
@@ -58,6 +58,18 @@ class Client:
     def personalise(self, content: RecordDict) -> Weights:
         """Return the model that this client predicts with, given what `Method.serve` sent."""
         return unpack(content)
+
+    def personalise_unlabelled(self, content: RecordDict) -> Weights | None:
+        """Return the model of a new site that has inputs alone, or None if it needs labels."""
+        return None if self.personal else self.personalise(content)
+
+    @staticmethod
+    def read_out(own: Mapping[str, Any], features: Any, logits: Any) -> Any:
+        """Return the final logits of a model that has weights named `own/...`.
+
+        All are PyTorch tensors. It is part of an export, so it must not branch on their values.
+        """
+        return logits
 
     def reply(self, weights: Weights, **metrics: float | list[float]) -> RecordDict:
         """Return the content of an answer: weights, the sample count and the training loss."""

@@ -1,11 +1,32 @@
 """What a method is handed: a learner over one client's data, and a store for its state."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from fedcond.strategies.core.weights import Weights
+
+# Arrays under this prefix are a client's own additions to a model.
+OWN = "own/"
+# It takes the place of the client's statistic in a conditioned model.
+VECTOR = f"{OWN}vector"
+
+
+class NoLabelsError(LookupError):
+    """A method has asked for the labels of a site that has none."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One training step, as PyTorch tensors. `logits` are the model's, without any offset."""
+
+    features: Any
+    logits: Any
+    labels: Any
+    own: Mapping[str, Any]  # the weights named `own/...`, without that prefix
+    loss: Callable[[Any, Any], Any]  # the run's loss, of logits and labels
 
 
 class Learner(Protocol):
@@ -18,8 +39,12 @@ class Learner(Protocol):
     def labels(self) -> NDArray[Any]: ...
 
     @property
+    def classes(self) -> int:
+        """How many logits the model gives. A client may lack some of the classes."""
+
+    @property
     def head(self) -> tuple[str, ...]:
-        """The names of the last layer's arrays."""
+        """The names of the output layer's arrays."""
 
     @property
     def buffers(self) -> frozenset[str]:
@@ -46,16 +71,25 @@ class Learner(Protocol):
         frozen: Collection[str] = (),
         as_round: int | None = None,
         lr_scale: float = 1.0,
+        offset: NDArray[Any] | None = None,
+        added_loss: Callable[[Batch], Any] | None = None,
     ) -> Weights:
         """Run local SGD, adding `pull * (w - anchor)` to each gradient.
 
         The anchor defaults to `weights`. Batches follow the round, or `as_round`. The rate is
-        the run's, times `lr_scale`.
+        the run's, times `lr_scale`. `offset` is added to the logits in the loss, and
+        `added_loss(batch)` to the loss. Weights named `own/...` are trained with the rest.
         """
 
     def loss(self, weights: Weights) -> float: ...
 
     def logits(self, weights: Weights) -> NDArray[Any]: ...
+
+    def features(self, weights: Weights) -> NDArray[Any]:
+        """Return what the output layer takes in, a row for each sample."""
+
+    def features_and_logits(self, weights: Weights) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return both, from one pass."""
 
     def gradient(self, weights: Weights) -> Weights:
         """Return the gradient on one batch, which follows the round."""

@@ -110,6 +110,13 @@ def digest(weights: Weights) -> str:
     return sha.hexdigest()
 
 
+def require_finite(weights: Weights) -> Weights:
+    for name, array in weights.items():
+        if not np.isfinite(array).all():
+            raise FloatingPointError(f"{name} holds NaN or infinity")
+    return weights
+
+
 def mismatch(weights: Weights, expected: Weights) -> str | None:
     """Say how weights differ from the expected ones in names, shapes or types."""
     if odd := set(weights) ^ set(expected):

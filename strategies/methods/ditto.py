@@ -6,7 +6,7 @@ from flwr.app import RecordDict
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
 
 from fedcond.strategies.core.method import Client, Params
-from fedcond.strategies.core.weights import Weights, unpack
+from fedcond.strategies.core.weights import Weights, require_finite, unpack
 from fedcond.strategies.methods.fedavg import FedAvg
 
 
@@ -30,7 +30,8 @@ class DittoClient(Client):
         learner = self.learner.split()[0] if len(self.params.lam) > 1 else self.learner
         for place, lam in enumerate(self.params.lam):
             own = self.store.get(f"personal-{place}") or learner.start()
-            self.store.put(f"personal-{place}", learner.train(own, pull=lam, anchor=weights))
+            trained = learner.train(own, pull=lam, anchor=weights)
+            self.store.put(f"personal-{place}", require_finite(trained))
         # The shared model must not see validation data either, or it would sway the choice.
         self.learner = learner
         return learner.train(weights)
@@ -48,6 +49,9 @@ class DittoClient(Client):
         best = min(range(len(models)), key=lambda place: validation.loss(models[place]))
         self.facts["lam"] = choices[best]
         return models[best]
+
+    def personalise_unlabelled(self, content: RecordDict) -> Weights:
+        return unpack(content)
 
 
 class Ditto(FedAvg):

@@ -19,6 +19,9 @@ class FinetuneClient(Client):
     def personalise(self, content: RecordDict) -> Weights:
         return self.learner.train(unpack(content), epochs=self.params.epochs)
 
+    def personalise_unlabelled(self, content: RecordDict) -> Weights:
+        return unpack(content)
+
 
 class Finetune(FedAvg):
     Params = FinetuneParams

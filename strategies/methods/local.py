@@ -7,7 +7,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedcond.strategies.core.method import Aggregate, Client, Method
-from fedcond.strategies.core.weights import Weights, number
+from fedcond.strategies.core.weights import Weights, number, require_finite
 
 
 class LocalClient(Client):
@@ -15,9 +15,7 @@ class LocalClient(Client):
 
     def train(self, content: RecordDict) -> RecordDict:
         trained = self.learner.train(self.store.get("model") or self.learner.start())
-        if not all(np.isfinite(array).all() for array in trained.values()):
-            raise FloatingPointError("its model holds NaN or infinity")
-        self.store.put("model", trained)
+        self.store.put("model", require_finite(trained))
         return self.reply({})
 
     def personalise(self, content: RecordDict) -> Weights:

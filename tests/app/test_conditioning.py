@@ -13,8 +13,9 @@ from torch import nn
 import fedcond
 from fedcond import Evidence, eigenvalues, sketch
 from fedcond_app.learning import models
-from fedcond_app.learning.learner import TorchLearner, read_weights
+from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.statistics import fit_scaling, scaled
+from fedcond_app.learning.tensors import read_weights
 
 IMAGES, LABELS = digit_images()
 
