@@ -11,6 +11,7 @@ from fedcond.experiments.studies.comparison import Comparison
 from fedcond.experiments.studies.measures import Study
 from fedcond_app.config.base import kebab
 from fedcond_app.config.check import check_settings
+from fedcond_app.config.settings import as_stored
 from fedcond_app.launch.launchers import launcher_for
 from fedcond_app.server.observers import Observer
 from fedcond_app.serving.runs import open_model
@@ -28,7 +29,7 @@ class Result:
         self._result = read_json(self.folder / "result.json")
         if self._result["status"] != "completed":
             raise InputError(f"the run in {folder} is {self._result['status']}, not completed")
-        self.config: dict[str, Any] = self._result["config"]
+        self.config: dict[str, Any] = as_stored(self._result["config"])
         self.summary: dict[str, Any] = self._result["summary"]
         self.model_sha256: str = self._result["model_sha256"]
 

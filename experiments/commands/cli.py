@@ -107,11 +107,12 @@ def report(
     *,
     out: Annotated[Path | None, Option(help="By default FOLDER/report.")] = None,
     against: Annotated[str | None, Option(help="The method to pair the others with.")] = None,
+    margin: Annotated[float, Option(min=0, help="Points within which a difference is a tie.")] = 1,
 ) -> None:
     """Write one HTML page, with its figures and tables as files."""
     from fedcond.experiments.report.build import write_report
 
-    typer.echo(write_report(folder, out, against))
+    typer.echo(write_report(folder, out, against, margin / 100))
 
 
 @app.command()

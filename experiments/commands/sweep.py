@@ -16,7 +16,7 @@ from fedcond_app.transport.threads import usable_cpus
 
 def sweep_command(name: str, overrides: dict[str, Any], placement: Placement, dry_run: bool) -> int:
     sweep = SweepRun(name, overrides)
-    folder, trials, ended = sweep.folder, sweep.trials, count(1)
+    folder, trials, ended = sweep.folder, [*sweep.tuning_trials, *sweep.trials], count(1)
     if dry_run:
         _list(trials, folder, placement.workers or usable_cpus())
         return 0
@@ -32,9 +32,12 @@ def sweep_command(name: str, overrides: dict[str, Any], placement: Placement, dr
                 terminal.err.print(f"{done}/{left} {_title(trial)}", soft_wrap=True)
 
         sweep.run(placement, on_trial)
+    trials = [*sweep.tuning_trials, *sweep.trials]
     for case in dict.fromkeys(trial.case for trial in trials):
-        results = folder.by_method([trial for trial in trials if trial.case == case])
+        results = folder.by_method([trial for trial in sweep.trials if trial.case == case])
         terminal.out.print(result_table(results, case))
+        for own in (own for own in sweep.candidates if own.chosen and own.case == case):
+            terminal.say(f"On validation data, {own.method} chose {own.settings}")
     terminal.say(f"The sweep is in {folder.path}; `fedcond report` makes a page of it.")
     if failed := folder.unfinished(trials):
         terminal.warn(f"{len(failed)} trial(s) failed; the same command tries them again")
@@ -55,4 +58,5 @@ def _list(trials: Sequence[Trial], folder: StudyFolder, cores: int) -> None:
 
 
 def _title(trial: Trial) -> str:
-    return ", ".join(filter(None, [trial.case, trial.method, f"seed {trial.seed}"]))
+    tuning = f"tuning {trial.candidate[1]}" if trial.candidate else ""
+    return ", ".join(filter(None, [trial.case, trial.method, tuning, f"seed {trial.seed}"]))

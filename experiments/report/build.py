@@ -8,8 +8,8 @@ from fedcond.errors import InputError, suggestion
 from fedcond.experiments.report import figures
 from fedcond.experiments.report.ensemble import write_ensemble_report
 from fedcond.experiments.report.page import Page
-from fedcond.experiments.report.tables import shown_differences, shown_summary
-from fedcond.experiments.studies.measures import Study
+from fedcond.experiments.report.tables import shown_differences, shown_summary, shown_tuning
+from fedcond.experiments.studies.measures import TIE_MARGIN, Study
 from fedcond_app.storage.files import read_json
 
 _FIGURES = {
@@ -20,10 +20,12 @@ _FIGURES = {
     "spread": (figures.client_spread, "All training clients of all seeds: quartiles and range."),
     "bytes": (figures.against_bytes, "Accuracy against the bytes that training moved."),
 }
-_PREFERRED_BASES = ("conditional-sketch", "conditional", "fedavg")
+_PREFERRED_BASES = ("conditional-adaptive", "conditional-sketch", "conditional", "fedavg")
 
 
-def write_report(folder: Path, out: Path | None = None, against: str | None = None) -> Path:
+def write_report(
+    folder: Path, out: Path | None = None, against: str | None = None, margin: float = TIE_MARGIN
+) -> Path:
     result = read_json(file) if (file := folder / "result.json").exists() else {}
     if result.get("kind") == "ensemble":
         if result["status"] != "completed":
@@ -46,13 +48,21 @@ def write_report(folder: Path, out: Path | None = None, against: str | None = No
     )
     page.files("trials", study.trials)
     _add_tables(page, "summary", study.summary, shown_summary(study.summary))
-    if len(differences := study.differences(against)):
+    if len(differences := study.differences(against, margin)):
         page.heading("Paired differences")
         page.text(
             f"Each method less {against}, seed by seed. A difference whose 95% interval holds zero "
-            "is a tie, and one seed is no evidence. Intervals are not corrected for their number."
+            f"is a tie if that lies within ±{100 * margin:g} points, and else inconclusive. "
+            "One seed is no evidence. Intervals are not corrected for their number."
         )
         _add_tables(page, "differences", differences, shown_differences(differences))
+    if study.tuning:
+        page.heading("Tuning")
+        page.text(
+            "Each candidate's mean accuracy over all clients, on validation data and on seeds that "
+            "are not reported. A method that is not listed ran as it was given."
+        )
+        _add_tables(page, "tuning", tuning := pd.DataFrame(study.tuning), shown_tuning(tuning))
     page.heading("Figures")
     for name, (draw, caption) in _FIGURES.items():
         if figure := draw(study):
@@ -87,6 +97,10 @@ def _caveats(study: Study) -> list[str]:
         caveats.append("There is one seed, which is no evidence of any difference.")
     if missing := len(study.entries) - len(study.completed):
         caveats.append(f"{missing} of {len(study.entries)} trials have no result; see the end.")
+    if absent := int(study.trials["missing_clients"].sum()):
+        caveats.append(f"{absent} client(s) failed their last evaluation, and no figure has them.")
+    if failures := int(study.trials["failures"].sum()):
+        caveats.append(f"{failures} replies were left out; each result lists its `failures`.")
     if any(result["config"]["method"] == "pooled" for _, result in study.completed):
         caveats.append("Pooled training is not federated: its clients send their data.")
     return caveats

@@ -29,6 +29,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "mean (Self, A_last)": ("accuracy", _with_deviation),
     "95% interval": ("accuracy", _interval),
     "unseen": ("unseen_accuracy", _with_deviation),
+    "unlabelled": ("unlabelled_accuracy", _with_deviation),
+    "missing clients": ("missing_clients", lambda row: f"{row.mean_ * row.seeds:.0f}"),
     "gap to Oracle": ("oracle_gap", lambda row: f"{100 * row.mean_:+z.1f}"),
     "weighted": ("weighted_accuracy", _percent),
     "worst": ("worst_accuracy", _percent),
@@ -65,6 +67,18 @@ def shown_differences(differences: pd.DataFrame) -> pd.DataFrame:
         cells[f"{name}: difference"] = f"{100 * row.mean_:+z.1f}"
         if row.measure == "accuracy":
             cells["95% interval"] = _interval(row, "+")
+        elif row.measure == "unseen_accuracy":
+            cells["unseen: 95% interval"] = _interval(row, "+")
         cells[f"{name}: wins-losses"] = f"{row.wins}-{row.losses}"
         cells[f"{name}: verdict"] = row.verdict
+        if absent := getattr(row, "missing_clients", 0):
+            cells["missing clients"] = str(absent)
     return pd.DataFrame(rows.values()).fillna("-")
+
+
+def shown_tuning(tuning: pd.DataFrame) -> pd.DataFrame:
+    scores = tuning["validation_accuracy"].map(
+        lambda v: "failed" if pd.isna(v) else f"{100 * v:.1f}"
+    )
+    marks = tuning["chosen"].map({True: "chosen", False: ""})
+    return tuning[["case", "method", "settings"]].assign(validation=scores, choice=marks)

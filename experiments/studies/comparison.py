@@ -22,6 +22,7 @@ class Comparison:
         if "method" in given.model_fields_set:
             raise InputError("a comparison takes --methods, not method")
         self.folder, self._resume = StudyFolder(out_path(given.out)), given.resume
+        given = given.replacing(**self.folder.kept_settings()) if given.resume else given
         self.optimizer = "adam" if given.server_optimizer == "auto" else given.server_optimizer
         shared = given.replacing(
             out="", resume=False, method_args="", server_optimizer=self.optimizer

@@ -7,6 +7,8 @@ from typing import Any
 
 from fedcond.errors import InputError
 from fedcond.experiments.studies.plan import Trial
+from fedcond.experiments.studies.tuning import Candidate
+from fedcond_app.config.settings import as_stored
 from fedcond_app.storage.files import DamagedError, read_json, write_bytes, write_json
 from fedcond_app.storage.run_folder import locked, require_free
 
@@ -32,6 +34,11 @@ class StudyFolder:
         distinct = {trial.id: trial for trial in trials}
         return [trial for trial in distinct.values() if self.result(trial)["status"] != "completed"]
 
+    def kept_settings(self) -> dict[str, Any]:
+        """Return what a study that goes on takes from the stored one."""
+        stored = self.trials() if self.index.exists() else []
+        return {"revision": as_stored(stored[0].settings)["revision"]} if stored else {}
+
     def admit(self, kind: str, *, resume: bool) -> None:
         if not (resume and self.index.exists()):
             require_free(self.path)
@@ -42,19 +49,27 @@ class StudyFolder:
     def claimed(
         self, kind: str, description: str, trials: Sequence[Trial], *, resume: bool
     ) -> Iterator[None]:
-        """Hold the folder. Finished trials stay listed, unless new settings take their names."""
         self.admit(kind, resume=resume)
         with locked(self.path):
-            planned = {(trial.case, trial.method) for trial in trials}
-            kept = [
-                trial
-                for trial in (self.trials() if self.index.exists() else [])
-                if (trial.case, trial.method) not in planned
-                and self.result(trial)["status"] == "completed"
-            ]
-            entries = [trial.model_dump() for trial in (*trials, *kept)]
-            write_json(self.index, {"kind": kind, "description": description, "trials": entries})
+            self.record(kind, description, trials)
             yield
+
+    def record(
+        self, kind: str, description: str, trials: Sequence[Trial], tuning: Sequence[Candidate] = ()
+    ) -> None:
+        """List the trials. Finished ones stay listed, unless new settings take their names."""
+        stored = read_json(self.index) if self.index.exists() else {}
+        planned = {(entry.case, entry.method) for entries in (trials, tuning) for entry in entries}
+        kept = {
+            key: [e for e in stored.get(key, []) if (e["case"], e["method"]) not in planned]
+            for key in ("trials", "tuning")
+        }
+        done = [e for e in kept["trials"] if self.result(Trial(**e))["status"] == "completed"]
+        entries = {
+            "trials": [trial.model_dump(exclude_none=True) for trial in trials] + done,
+            "tuning": [candidate.model_dump() for candidate in tuning] + kept["tuning"],
+        }
+        write_json(self.index, {"kind": kind, "description": description, **entries})
 
     def receive(self, trial: Trial, files: Mapping[str, bytes]) -> None:
         # The result comes last, because it marks the trial as done.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from scipy import stats
 from fedcond.errors import InputError
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.plan import Trial
+from fedcond_app.server.table import missing_clients
 from fedcond_app.storage.files import read_json
 
 KEYS = ["case", "method", "seed"]
 PAIRED = ("accuracy", "unseen_accuracy", "worst_accuracy")
+TIE_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,15 @@ class Study:
 
     description: str
     entries: list[tuple[Trial, dict[str, Any]]]
+    tuning: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def read(cls, path: Path) -> "Study":
         folder = StudyFolder(path)
         if folder.index.exists():
             entries = [(trial, folder.result(trial)) for trial in folder.trials()]
-            return cls(read_json(folder.index)["description"], entries)
+            index = read_json(folder.index)
+            return cls(index["description"], entries, index.get("tuning", []))
         if not (path / "result.json").exists():
             raise InputError(f"{path} holds no run, comparison or sweep")
         result = read_json(path / "result.json")
@@ -56,6 +60,7 @@ class Study:
         for trial, result in self.completed:
             own, oracle = result["summary"], oracles.get((trial.case, trial.seed), {})
             row = {**_keys(trial), **own, "bytes": own["bytes_up"] + own["bytes_down"]}
+            row |= {"missing_clients": missing_clients(result), "failures": len(result["failures"])}
             for name, gap in (("accuracy", "oracle_gap"), ("unseen_accuracy", "unseen_oracle_gap")):
                 known = own[name] is not None and oracle.get(name) is not None
                 row[gap] = own[name] - oracle[name] if known else None
@@ -78,7 +83,7 @@ class Study:
         ]
         return pd.DataFrame(rows)
 
-    def differences(self, against: str) -> pd.DataFrame:
+    def differences(self, against: str, margin: float = TIE_MARGIN) -> pd.DataFrame:
         """Pair every other method with one, seed by seed."""
         trials = self.trials
         rows = []
@@ -86,11 +91,14 @@ class Study:
             base = trials[(trials["case"] == case) & (trials["method"] == against)].set_index(
                 "seed"
             )
+            absent = int(group["missing_clients"].sum() + base["missing_clients"].sum())
             for measure in PAIRED if method != against else ():
                 gaps = (group.set_index("seed")[measure] - base[measure]).dropna()
                 if len(gaps):
                     names = {"case": case, "method": method, "against": against, "measure": measure}
-                    rows.append(names | paired(gaps.to_numpy()))
+                    rows.append(
+                        names | paired(gaps.to_numpy(), margin) | {"missing_clients": absent}
+                    )
         return pd.DataFrame(rows)
 
 
@@ -103,10 +111,11 @@ def over_seeds(values: Sequence[float] | Any) -> dict[str, Any]:
     return {"seeds": count, "mean": mean, "sd": deviation, **interval}
 
 
-def paired(gaps: Any) -> dict[str, Any]:
+def paired(gaps: Any, margin: float = TIE_MARGIN) -> dict[str, Any]:
     gaps = np.round(gaps, 12)  # so that rounding error is neither a win nor a loss
     spread = over_seeds(gaps)
-    verdict = "ahead" if spread["low"] > 0 else "behind" if spread["high"] < 0 else "tie"
+    level = "tie" if max(-spread["low"], spread["high"]) <= margin else "inconclusive"
+    verdict = "ahead" if spread["low"] > 0 else "behind" if spread["high"] < 0 else level
     counts = {"wins": int((gaps > 0).sum()), "losses": int((gaps < 0).sum())}
     return spread | counts | {"verdict": verdict if len(gaps) > 1 else "no evidence"}
 

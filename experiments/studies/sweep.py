@@ -7,7 +7,8 @@ from typing import Any
 from fedcond.errors import InputError
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.on_ray import Outcome, run_on_ray, run_trial
-from fedcond.experiments.studies.plan import Resources, Trial, plan, read_sweep
+from fedcond.experiments.studies.plan import Resources, Trial, plan, plan_tuning, read_sweep
+from fedcond.experiments.studies.tuning import Candidate, judge
 from fedcond_app.config.settings import out_path
 from fedcond_app.launch.launchers import launcher_for
 
@@ -39,16 +40,38 @@ class SweepRun:
     def __init__(self, name: str, overrides: dict[str, Any]) -> None:
         self._sweep = read_sweep(name)
         self.folder = StudyFolder(out_path(overrides.pop("out", None)))
-        self.trials = plan(self._sweep, overrides)
         self.folder.admit("sweep", resume=True)
+        self._overrides = self.folder.kept_settings() | overrides
+        self.tuning_trials = plan_tuning(self._sweep, self._overrides)
+        self.candidates: list[Candidate] = []
+        self.trials = plan(self._sweep, self._overrides)
+        if self.tuning_trials and not self.folder.unfinished(self.tuning_trials):
+            self._choose()
 
     def run(self, placement: Placement, on_trial: Callable[[Trial, str | None], None]) -> None:
         """Run what is unfinished. `on_trial` hears of each end, with its error if it has one."""
-        with self.folder.claimed("sweep", self._sweep.description, self.trials, resume=True):
-            left = self.folder.unfinished(self.trials)
-            for trial, outcome in placement.outcomes(left, self._sweep.resources) if left else ():
-                if isinstance(outcome, str):
-                    self.folder.record_failure(trial, outcome)
-                else:
-                    self.folder.receive(trial, outcome)
-                on_trial(trial, outcome if isinstance(outcome, str) else None)
+        description = self._sweep.description
+        with self.folder.claimed("sweep", description, self.trials, resume=True):
+            self._work_through(self.tuning_trials, placement, on_trial)
+            self._choose()
+            self.folder.record("sweep", description, self.trials, self.candidates)
+            self._work_through(self.trials, placement, on_trial)
+
+    def _choose(self) -> None:
+        self.candidates = judge(self.tuning_trials, self.folder.result)
+        choices = {(own.case, own.method): own.place for own in self.candidates if own.chosen}
+        self.trials = plan(self._sweep, self._overrides, choices)
+
+    def _work_through(
+        self,
+        trials: Sequence[Trial],
+        placement: Placement,
+        on_trial: Callable[[Trial, str | None], None],
+    ) -> None:
+        left = self.folder.unfinished(trials)
+        for trial, outcome in placement.outcomes(left, self._sweep.resources) if left else ():
+            if isinstance(outcome, str):
+                self.folder.record_failure(trial, outcome)
+            else:
+                self.folder.receive(trial, outcome)
+            on_trial(trial, outcome if isinstance(outcome, str) else None)

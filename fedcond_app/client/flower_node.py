@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from logging import ERROR
 from pathlib import Path
 
@@ -27,13 +28,15 @@ _hosted: dict[int, Workers] = {}
 def answer_envelope(envelope: Message, context: Context) -> Message:
     allow_messages()
     messages = unpack_messages(envelope.content)
+    told = messages[0].context
+    context = replace(context, run_config={**context.run_config, "revision": told.revision})
     with threadpool_limits(1, user_api="blas"):
         # Only a Ray worker reads paths that the server names. The server cannot make a site one.
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            workers = _simulation(context, RunFolder(Path(messages[0].context.folder)))
+            workers = _simulation(context, RunFolder(Path(told.folder)))
             replies = [reply for _, reply in workers.deliver(messages)]
         else:
-            replies = list(map(_site(context, messages[0].context.token), messages))
+            replies = list(map(_site(context, told.token), messages))
     return Message(pack_replies(replies), reply_to=envelope)
 
 

@@ -16,8 +16,7 @@ from fedcond.partitions.population import Population
 from fedcond.partitions.scenarios.natural import natural
 from fedcond.partitions.spill import is_spilled, spill, unspill
 from fedcond_app.config.base import Checked, kebab
-from fedcond_app.config.check import Kind
-from fedcond_app.config.settings import FILE_KEYS, DataSettings
+from fedcond_app.config.settings import FILE_KEYS, DataSettings, Kind
 from fedcond_app.data.loading import load_dataset, read_options
 
 # How a site's files are written is its own affair, so its node config may override these.

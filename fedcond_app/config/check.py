@@ -1,16 +1,14 @@
 """All that can be checked without data."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from fedcond.errors import InputError
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
 from fedcond_app.config.ensemble import EnsembleSettings, check_ensemble
 from fedcond_app.config.methods import choose
-from fedcond_app.config.settings import RunSettings, Settings
-
-Kind = TypeVar("Kind", bound=RunSettings)
+from fedcond_app.config.settings import Kind, RunSettings, Settings
 
 
 def whole_settings(config: Mapping[str, Any]) -> RunSettings:
@@ -44,6 +42,8 @@ def _check_network(settings: Settings) -> None:
         raise InputError(f"tasks={settings.tasks} do not fit into rounds={settings.rounds}")
     if settings.second_dataset and settings.shift != "domain":
         raise InputError("second-dataset serves shift=domain only")
+    if settings.deployed and settings.score_on != "test":
+        raise InputError("score-on=validation runs in simulation only")
     if settings.deployed and settings.shift not in ("auto", "natural"):
         raise InputError(f"sites bring their own data, so shift={settings.shift} cannot apply")
     if choose(settings).kind.reference and settings.deployed:

@@ -59,6 +59,10 @@ def choose(settings: Settings) -> Choice:
     if not issubclass(found, Method):
         return Choice(settings, Foreign, Params())
     arguments = read_table(settings.method_args, "method-args")
+    if settings.revision == 1:
+        arguments = found.Params.of_revision_1 | {
+            k.replace("-", "_"): v for k, v in arguments.items()
+        }
     params = validated(found.Params, arguments, f"method-args of {settings.method}")
     return Choice(settings, found, params)
 

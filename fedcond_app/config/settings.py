@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field
 
@@ -33,6 +33,11 @@ EXECUTION_KEYS = frozenset(
 )
 
 
+def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 stored its settings before there was a revision among them."""
+    return {"revision": 1, **config}
+
+
 def new_token() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
 
@@ -48,7 +53,7 @@ class DataSettings(Checked):
 
     dataset: str = Field("digits", description="A data set's name, a path, `hf:NAME`, or `sites`")
     second_dataset: str = Field("", description="The other data set of `shift=domain`")
-    data_dir: str = Field("", description="Cache of named sets; empty for `~/.cache/fedcond`")
+    data_dir: str = Field("", description="Holds data sets; empty for `~/.cache/fedcond`")
     label_column: str = Field("", description="By name or number from 1; empty for the usual names")
     client_column: str = Field("", description="The column that names each row's client")
     group_column: str = Field("", description="Rows that share this value stay in one split")
@@ -102,8 +107,10 @@ class DataSettings(Checked):
             value = getattr(self, name, "")
             scheme = "hf:" if value.startswith("hf:") else ""
             path = Path(value.removeprefix(scheme)).expanduser()
-            if value and value not in (*NAMES, SITES) and path.exists():
-                changes[name] = f"{scheme}{path.absolute()}"
+            places = [path] if name == "embedding" else [path, self.cache / path]
+            found = next(filter(Path.exists, places), None)
+            if value and value not in (*NAMES, SITES) and found:
+                changes[name] = f"{scheme}{found.absolute()}"
         return self.model_copy(update=changes)
 
 
@@ -131,6 +138,9 @@ class RunSettings(DataSettings):
         return self.anchored().replacing(out=str(out_path(self.out)))
 
 
+Kind = TypeVar("Kind", bound=RunSettings)
+
+
 class Settings(RunSettings):
     """A run of one method."""
 
@@ -142,10 +152,13 @@ class Settings(RunSettings):
     shift_args: str = Field("", description="The scenario's arguments, as an inline TOML table")
     clusters: Positive | Auto = Field("auto", description="True clusters: 2, or 4 for `combined`")
     unseen_clients: Count | Auto = Field(
-        "auto", description="Clients that never train: one per cluster, or none for `natural`"
+        "auto", description="Clients that never train: see the scenarios"
     )
     validation_fraction: Part = Field(
         0.2, description="Of training data, for methods that validate"
+    )
+    score_on: Literal["test", "validation"] = Field(
+        "test", description="`validation` scores a part of the training data, for tuning"
     )
     tasks: Positive = Field(1, description="Above 1, each client's data arrives in that many parts")
     replay: Count = Field(50, description="Samples of earlier tasks that a client remembers")

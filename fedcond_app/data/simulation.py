@@ -32,27 +32,47 @@ def populate(settings: RunSettings) -> tuple[RunSettings, Population]:
 
 def simulate(settings: Settings) -> tuple[Settings, Population]:
     """Build the population, and return it with the settings that the data has decided."""
-    dataset = load_dataset(settings.dataset, settings)
+    located = settings.anchored()
+    dataset = load_dataset(located.dataset, settings)
     require_classes(dataset, settings.dataset)
     shift = settings.shift
     if shift == "auto":
         shift = "label" if dataset.owners is None else "natural"
-    if shift == "domain" and (other := settings.second_dataset or _PARTNERS.get(settings.dataset)):
+    if shift == "domain" and (other := located.second_dataset or _PARTNERS.get(settings.dataset)):
         dataset = join_domains(dataset, load_dataset(other, settings))
     population = _scenario(shift, settings)(dataset, request_for(settings, shift))
     _require_sound(population, shift)
+    if settings.score_on == "validation":
+        population = _without_tests(population, settings)
     seen = sum(share.seen for share in population.shares)
+    trained_clusters = len({share.cluster for share in population.shares if share.seen})
     # Where a scenario has no clusters, the number given still tells IFCA how many to look for.
-    given = settings.clusters if population.clusters == 1 else "auto"
+    given = settings.clusters if trained_clusters == 1 else "auto"
     decided = settings.replacing(
         shift=shift,
-        clusters=population.clusters if given == "auto" else given,
+        clusters=trained_clusters if given == "auto" else given,
         clients=seen,
         unseen_clients=len(population.shares) - seen,
     )
     if (smallest := min(len(share.train) for share in population.shares)) < 2 * settings.tasks:
         raise InputError(f"a client's {smallest} samples cannot fill tasks={settings.tasks}")
     return decided, population
+
+
+def _without_tests(population: Population, settings: Settings) -> Population:
+    """Put a part of each client's training data in the place of its tests."""
+    data, shares = population.dataset, []
+    request = replace(settings.own_split(), test_fraction=settings.validation_fraction)
+    for share in population.shares:
+        groups = None if data.groups is None else data.groups[share.train]
+        try:
+            kept, held = request.hold_out(
+                data.y[share.train], groups, request.rng("tuning", share.name)
+            )
+        except InputError as error:
+            raise InputError(f"client {share.name!r} has no validation data: {error}") from None
+        shares.append(replace(share, train=share.train[kept], test=share.train[held]))
+    return replace(population, shares=tuple(shares))
 
 
 def _scenario(shift: str, settings: Settings) -> Callable[[Dataset, Request], Population]:

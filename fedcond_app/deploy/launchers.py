@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedcond.errors import InputError
-from fedcond_app.config.check import Kind, check
-from fedcond_app.config.settings import SITE_COUNT_KEYS, SITES, RunSettings
+from fedcond_app.config.check import check
+from fedcond_app.config.settings import SITE_COUNT_KEYS, SITES, Kind, RunSettings
 from fedcond_app.deploy.kit import CONNECTION, ServerConfig, write_flower_config
 from fedcond_app.launch.offline import flower_environment
 from fedcond_app.launch.processes import Processes
@@ -23,8 +23,7 @@ def for_sites(kind: type[Kind], values: Mapping[str, Any], sites: int) -> Kind:
     settings = check(kind.parse({**values, "dataset": SITES}))
     if "clients" not in values:
         settings = settings.replacing(clients=max(sites - settings.named_unseen, 1))
-    RunFolder.of(settings := settings.placed()).admit(settings, SITE_COUNT_KEYS)
-    return settings
+    return RunFolder.of(settings := settings.placed()).admit(settings, SITE_COUNT_KEYS)
 
 
 def on_server(kind: type[Kind], values: Mapping[str, Any], server: Path) -> Kind:

@@ -32,7 +32,7 @@ class FlowerLauncher:
 
     def run(self, settings: RunSettings, observer: Observer) -> dict[str, Any]:
         folder = RunFolder.of(settings := settings.placed())
-        folder.admit(settings)
+        settings = folder.admit(settings)
         options = ["--federation-config", self._federation_config()]
         populate(settings)  # finds bad data now, and downloads once, before Flower takes its time
         try:

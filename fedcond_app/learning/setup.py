@@ -1,7 +1,7 @@
 """What settings and a schema amount to: the model, the statistic and the way to train."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -188,7 +188,7 @@ class ModelSetup:
             return None
         return None if weights is None or (self.statistic and VECTOR not in weights) else weights
 
-    def method(self, store: Store, nodes: int, clusters: Sequence[int] = ()) -> Method:
+    def method(self, store: Store, nodes: int, homes: Mapping[int, int]) -> Method:
         settings, model = self.settings, self.new_model()
         federation = Federation(
             seed=settings.seed,
@@ -204,8 +204,8 @@ class ModelSetup:
         if self.choice.kind.reference:
             federation = replace(
                 federation,
-                clusters=max(clusters, default=federation.clusters - 1) + 1,
-                true_clusters=dict(enumerate(clusters)),
+                clusters=max(homes.values(), default=federation.clusters - 1) + 1,
+                true_clusters=homes,
                 train_centrally=self.train_centrally,
                 task_of=settings.task_of,
             )

@@ -22,7 +22,7 @@ from fedcond_app.transport.messages import allow_messages
 def conduct(given: RunSettings, engine: Engine, observer: Observer) -> dict[str, Any]:
     """Keep `result.json` true at every moment, and return what it holds in the end."""
     folder = RunFolder.of(given)
-    folder.admit(given, engine.joining_keys)
+    given = folder.admit(given, engine.joining_keys)
     settings = engine.prepare(given)
     allow_messages()
     with folder.claimed(given, engine.joining_keys), engine.connected(folder):

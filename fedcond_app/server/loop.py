@@ -21,7 +21,9 @@ class RoundLoop:
     def __init__(self, run: Run, setup: ModelSetup) -> None:
         self._run, self._setup, self._settings = run, setup, setup.settings
         nodes = sum(client.seen for client in run.roster)
-        self.method = setup.method(run.store, nodes, [client.cluster for client in run.roster])
+        trained = {client.cluster for client in run.roster if client.seen}
+        homes = {node: c.cluster for node, c in enumerate(run.roster) if c.cluster in trained}
+        self.method = setup.method(run.store, nodes, homes)
         self._grid = ClientGrid(run, self._settings.quorum, setup.task, self.method.fault)
         self._board = TensorBoard(run.folder) if self._settings.tensorboard else None
         self._arrays = to_record(setup.start)

@@ -1,6 +1,6 @@
 """A network's run at the server: its rounds, and what it reports."""
 
-from fedcond.errors import RunError
+from fedcond.errors import RunError, listing
 from fedcond.partitions.schema import Schema
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.machine import one_thread_each
@@ -36,10 +36,16 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
     }
     card = Card(settings=config, data_schema=schema, scaling=run.progress.scaling, clients=clients)
     stepless = f"{settings.method} has no server step, so it ignores server-optimizer"
+    notes = [stepless] * (optimizer is None) + loop.method.notes()
+    if absent := [c.name for node, c in enumerate(run.roster) if node not in results.final]:
+        count = f"{len(absent)} of {len(run.roster)} clients"
+        notes.append(
+            f"{count} failed the last evaluation, and no figure has them: {listing(absent)}"
+        )
     entries = {
         "versions": versions(),
         "server_optimizer": optimizer,
-        "notes": [stepless] * (optimizer is None) + loop.method.notes(),
+        "notes": notes,
         "summary": results.summary(settings, loop.method.latest_peers()),
         "scenario": run.engine.facts,
         "curve": results.curve(),

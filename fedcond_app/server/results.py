@@ -38,12 +38,13 @@ class Results:
         others, blind = f"others_{metric}", f"unlabelled_{metric}"
         seen, unseen = self._split(self.final.values())
         values = [score.metrics[metric] for score in seen]
+        size = "train_examples" if settings.revision > 1 else "test_examples"
         by_round = {point["round"]: point[metric] for point in self.curve()}
         five = [by_round.get(server_round) for server_round in settings.evenly_spaced_rounds()]
         drawn = (roster[a].cluster == roster[b].cluster for a, own in peers.items() for b in own)
         return {
             metric: fmean(values),
-            f"weighted_{metric}": fmean(values, [roster[s.client].test_examples for s in seen]),
+            f"weighted_{metric}": fmean(values, [getattr(roster[s.client], size) for s in seen]),
             f"worst_{metric}": min(values),
             f"p10_{metric}": float(np.percentile(values, 10)),
             f"unseen_{metric}": _mean(score.metrics[metric] for score in unseen),
@@ -51,6 +52,7 @@ class Results:
             blind: _mean(score.facts[blind] for score in unseen if blind in score.facts),
             others: _mean(score.facts[others] for score in seen if others in score.facts),
             f"auc_{metric}": None if None in five else _mean(five),
+            "missing_clients": len(roster) - len(self.final),
             "adjusted_rand_index": _rand_index(roster, seen),
             "own_cluster_peers": _mean(drawn),
             **self._progress.model_dump(include={"bytes_up", "bytes_down", "evaluation_bytes"}),

@@ -37,7 +37,8 @@ class Run:
         self.head = {"kind": settings.kind, "config": settings.as_config()}
         self.earlier = read_json(folder.result) if folder.result.exists() else {}
         shared = str(folder.path) if engine.shares_disk else ""
-        self.context = RoundContext(token=read_json(folder.manifest)["token"], folder=shared)
+        token = read_json(folder.manifest)["token"]
+        self.context = RoundContext(token=token, folder=shared, revision=settings.revision)
         self.roster: Sequence[Description] = ()
         self.progress = Progress()
         self.checkpoints = Checkpoints(folder.checkpoints)

@@ -30,7 +30,18 @@ def result_table(results: Mapping[str, Sequence[Mapping[str, Any]]], title: str 
             filesize.decimal(round(fmean(s["bytes_up"] + s["bytes_down"] for s in summaries))),
             f"{fmean(summary['seconds'] for summary in summaries):.1f}",
         )
+    gaps = {method: sum(map(missing_clients, runs)) for method, runs in results.items()}
+    lost = {m: sum(run["status"] != "completed" for run in runs) for m, runs in results.items()}
+    lines = [
+        f"{m}: {count} client(s) missing from its figures" for m, count in gaps.items() if count
+    ]
+    lines += [f"{m}: {n} of {len(results[m])} runs have no result" for m, n in lost.items() if n]
+    table.caption, table.caption_justify = Text("\n".join(lines)) if lines else None, "left"
     return table
+
+
+def missing_clients(result: Mapping[str, Any]) -> int:
+    return sum(client["accuracy"] is None for client in result.get("clients", ()))
 
 
 def as_text(table: Table) -> str:

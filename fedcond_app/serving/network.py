@@ -124,7 +124,7 @@ class SavedNetwork:
         with one_thread_each():
             vector = scaled(setup.summarise(x, y), self._card.scaling) if setup.statistic else None
             store = DiskStore(folder.server_store).at(rounds, rounds + 1)
-            method = setup.method(store, len(self._card.clients))
+            method = setup.method(store, len(self._card.clients), {})
             checkpoints = Checkpoints(folder.checkpoints)
             if setup.choice.kind.Client.personal and rounds in checkpoints.rounds():
                 method.restore(checkpoints.load(rounds).method_state)

@@ -18,7 +18,7 @@ from safetensors.numpy import save
 from fedcond.errors import InputError, RunError
 from fedcond.partitions.dataset import Array
 
-FORMAT = 1
+FORMAT = 2
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
 
 

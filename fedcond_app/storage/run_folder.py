@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from fedcond.errors import InputError
 from fedcond_app.config.plugins import current_name
-from fedcond_app.config.settings import EXECUTION_KEYS, RunSettings, new_token
+from fedcond_app.config.settings import EXECUTION_KEYS, Kind, RunSettings, as_stored, new_token
 from fedcond_app.storage.files import DamagedError, read_json, write_json
 
 _LOCK = ".lock"
@@ -68,12 +68,13 @@ class RunFolder:
         """Models go by their hash, so that clients with the same one share a file."""
         return self.path / "models" / f"{sha256}.safetensors"
 
-    def admit(self, settings: RunSettings, free: frozenset[str] = frozenset()) -> None:
-        """Refuse settings that may not use this folder. `free` keys may differ on resuming."""
+    def admit(self, settings: Kind, free: frozenset[str] = frozenset()) -> Kind:
+        """Refuse the settings, or return them in the run's revision. `free` keys may differ."""
         if not (settings.resume and self.manifest.exists()):
             require_free(self.path)
-            return
-        before = type(settings).parse(read_json(self.manifest)["settings"]).as_config()
+            return settings
+        before = settings.parse(as_stored(read_json(self.manifest)["settings"])).as_config()
+        settings = settings.replacing(revision=before["revision"])
         decided = before  # what `auto` came to is no change
         with suppress(DamagedError):
             decided = before | read_json(self.result).get("config", {})
@@ -85,6 +86,7 @@ class RunFolder:
         ]
         if changes:
             raise InputError(f"cannot resume with changed settings: {'; '.join(changes)}")
+        return settings
 
     @contextmanager
     def claimed(self, settings: RunSettings, free: frozenset[str] = frozenset()) -> Iterator[None]:

@@ -7,6 +7,7 @@ from flwr.common.constant import ErrorCode
 from pydantic import BaseModel, Field
 
 from fedcond.partitions.schema import Schema
+from fedcond_app.config.settings import REVISION
 from fedcond_app.storage.card import Scaling
 
 DESCRIBE = "query.describe"
@@ -17,6 +18,7 @@ REWIND = "query.rewind"
 class RoundContext(BaseModel, frozen=True):
     token: str = Field(pattern=r"^[0-9a-f][0-9a-f-]*$")  # it names a folder at each site
     folder: str = ""  # the run folder, in simulation
+    revision: int = REVISION  # a resumed run's own, which a bare `flwr run` cannot know
     round: int = 0
     data_schema: Schema | None = None
     scaling: Scaling | None = None

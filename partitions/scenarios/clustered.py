@@ -1,6 +1,7 @@
 """The seven scenarios of Brännvall (arXiv 2603.11307), and `iid`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -68,16 +69,28 @@ def semantic(
     return deal(dataset, request, [Cluster(relabel=rule) for rule in relabels], _COARSE)
 
 
-def permutation(dataset: Dataset, request: Request) -> Population:
-    """Each cluster but the first has its own permutation of the labels."""
-    classes = len(dataset.classes)
-    most = math.factorial(min(classes, 12))
-    _limit(request, most, "permutation", f"{classes} classes have {most} orders")
+def permutation(dataset: Dataset, request: Request, *, novel: bool = False) -> Population:
+    """Each cluster but the first has its own permutation of the labels.
+
+    With `novel`, each unseen client is a cluster of its own, which no training client is in.
+    """
+    classes, count = len(dataset.classes), request.clusters
+    most, strangers = math.factorial(min(classes, 12)), request.unseen(count) * novel
+    beside = f", and novel takes {strangers} for the unseen clients" * novel
+    _limit(
+        request, most - strangers, "permutation", f"{classes} classes have {most} orders{beside}"
+    )
     rng = request.rng("permutation")
     orders = {tuple(range(classes)): None}
-    while len(orders) < request.clusters:
+    while len(orders) < count + strangers:
         orders[tuple(rng.permutation(classes).tolist())] = None
-    return deal(dataset, request, [Cluster(relabel=order) for order in orders])
+    clusters = [Cluster(relabel=order) for order in orders]
+    population = deal(dataset, request, clusters[:count])
+    shares = list(population.shares)
+    for place in range(strangers):
+        own, client = count + place, request.clients + place
+        shares[client] = replace(shares[client], cluster=own, relabel=clusters[own].relabel)
+    return replace(population, shares=tuple(shares))
 
 
 def domain(dataset: Dataset, request: Request) -> Population:

@@ -1,29 +1,51 @@
 """Clients that the data itself names: a column, a folder or a file each."""
 
+from typing import Annotated
+
 import numpy as np
+from pydantic import Field, PositiveInt
 
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array, Dataset
 from fedcond.partitions.population import Population, Share
+from fedcond.partitions.randomness import generator
 from fedcond.partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Request
 
 
-def natural(dataset: Dataset, request: Request, *, unseen: list[str] | None = None) -> Population:
-    """Each client splits its own samples. `unseen` names clients that never train."""
+def natural(
+    dataset: Dataset,
+    request: Request,
+    *,
+    unseen: list[str] | None = None,
+    unseen_every: Annotated[int, Field(ge=2)] | None = None,
+    only: PositiveInt | None = None,
+) -> Population:
+    """Each client splits its own samples.
+
+    `unseen` names clients that never train, or else `unseen_every` counts them off. `only` keeps
+    that many clients, the same ones under every seed.
+    """
     if dataset.owners is None:
         raise InputError(
             "shift=natural needs data that names its clients: "
             "a client-column, or a folder with a file or a folder for each"
         )
-    names = dataset.owner_names
-    idle = _unseen_names(names, request, unseen)
     by_owner = np.argsort(dataset.owners, kind="stable")
-    ends = np.cumsum(np.bincount(dataset.owners, minlength=len(names)))
-    shares = [
-        Share(name, 0, name not in idle, *_split(dataset, request, name, rows))
-        for name, rows in zip(names, np.split(by_owner, ends[:-1]), strict=True)
-    ]
-    return Population(dataset, tuple(sorted(shares, key=lambda s: not s.seen)), dataset.classes)
+    ends = np.cumsum(np.bincount(dataset.owners, minlength=len(dataset.owner_names)))
+    rows_of = dict(zip(dataset.owner_names, np.split(by_owner, ends[:-1]), strict=True))
+    if only and only > len(rows_of):
+        raise InputError(f"shift-args: only={only}, but the data has {len(rows_of)} clients")
+    kept = np.sort(generator(0, "only").permutation(len(rows_of))[:only])
+    names = tuple(dataset.owner_names[place] for place in kept)
+    if unseen_every:
+        if unseen:
+            raise InputError("shift-args: give unseen or unseen-every, not both")
+        unseen = list(names[unseen_every - 1 :: unseen_every])
+    idle = _unseen_names(names, request, unseen)
+    shares = [Share(n, 0, n not in idle, *_split(dataset, request, n, rows_of[n])) for n in names]
+    left_out = {"clients_left_out": len(rows_of) - only} if only else {}
+    ordered = tuple(sorted(shares, key=lambda share: not share.seen))
+    return Population(dataset, ordered, dataset.classes, left_out)
 
 
 def _unseen_names(names: tuple[str, ...], request: Request, named: list[str] | None) -> set[str]:

@@ -12,6 +12,7 @@ from fedcond.partitions.scenarios.dealing import Request, pools, require_samples
 
 Concentration = Annotated[float, Field(ge=1e-3)]
 Size = Annotated[int, Field(ge=2)]
+_FEWEST_UNSEEN = 5
 
 
 def dirichlet(
@@ -74,7 +75,10 @@ def with_matching_tests(
 
 def _pools(dataset: Dataset, request: Request, min_size: int) -> tuple[Array, Array, int]:
     train, test = pools(dataset, request)
-    clients = request.clients + request.unseen(1)
+    room = len(train) // max(request.samples_per_client, min_size) - request.clients
+    # Without clusters no client stands for the others, so one unseen client would say little.
+    usual = max(1, min(max(_FEWEST_UNSEEN, request.clients // 4), room))
+    clients = request.clients + request.unseen(usual if request.revision > 1 else 1)
     if mean_size := request.samples_per_client:
         require_samples(len(train), clients, mean_size)
         train = train[: clients * mean_size]

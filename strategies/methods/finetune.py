@@ -1,7 +1,9 @@
 """FedAvg, then a few local epochs on a copy (Wang et al. 2019)."""
 
+from typing import Any, ClassVar
+
 from flwr.app import RecordDict
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from fedcond.strategies.core.method import Client, Params
 from fedcond.strategies.core.weights import Weights, unpack
@@ -9,7 +11,11 @@ from fedcond.strategies.methods.fedavg import FedAvg
 
 
 class FinetuneParams(Params):
-    epochs: PositiveInt = 5
+    of_revision_1: ClassVar[dict[str, Any]] = {"epochs": 5, "lr_scale": 1}
+
+    epochs: PositiveInt = 10
+    # At the full rate, a client's last few steps leave more noise in its model than they teach.
+    lr_scale: PositiveFloat = 0.2
 
 
 class FinetuneClient(Client):
@@ -17,7 +23,8 @@ class FinetuneClient(Client):
     params: FinetuneParams
 
     def personalise(self, content: RecordDict) -> Weights:
-        return self.learner.train(unpack(content), epochs=self.params.epochs)
+        epochs, scale = self.params.epochs, self.params.lr_scale
+        return self.learner.train(unpack(content), epochs=epochs, lr_scale=scale)
 
     def personalise_unlabelled(self, content: RecordDict) -> Weights:
         return unpack(content)
