@@ -48,7 +48,7 @@ class Result:
     def model(
         self, client: str | int | None = None, *, reference: str | Path | None = None
     ) -> "ClientModel":
-        """Return a client's model, or a new site's from its labelled `reference` data."""
+        """Return a client's model, or a new site's from its `reference` data, labelled or not."""
         if (client is None) == (reference is None):
             raise InputError("give either a client or a reference")
         name, file = None if client is None else str(client), Path(reference) if reference else None

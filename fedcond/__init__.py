@@ -16,7 +16,12 @@ if TYPE_CHECKING:
         deal as deal,
     )
     from fedcond.strategies.core.federation import Federation as Federation
-    from fedcond.strategies.core.method import Client as Client, Method as Method, Params as Params
+    from fedcond.strategies.core.method import (
+        Agreement as Agreement,
+        Client as Client,
+        Method as Method,
+        Params as Params,
+    )
     from fedcond.strategies.core.protocols import Batch as Batch
     from fedcond.strategies.core.weights import (
         Weights as Weights,
@@ -56,7 +61,7 @@ _HOMES = {
     "fedcond.partitions.population": "Population",
     "fedcond.partitions.scenarios.dealing": "Cluster Request deal",
     "fedcond.strategies.core.federation": "Federation",
-    "fedcond.strategies.core.method": "Client Method Params",
+    "fedcond.strategies.core.method": "Agreement Client Method Params",
     "fedcond.strategies.core.protocols": "Batch",
     "fedcond.strategies.core.weights": "Weights average to_record unpack",
     "fedcond.strategies.ensemble.interface": "Combination Combiner Committee",

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad settings or data. The message is one line that names the cause."""
 
 
+class NoLabelsError(InputError):
+    """Labels are needed, and the data has inputs alone."""
+
+
 class RunError(RuntimeError):
     """A run failed after it had started."""
 

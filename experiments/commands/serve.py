@@ -10,7 +10,7 @@ from fedcond.experiments.commands.arguments import gather
 
 RunFolder = Annotated[Path, Argument(help="A run folder, or a site's state folder.")]
 Client = Annotated[str | None, Option(help="A client of the run, by name.")]
-Reference = Annotated[Path | None, Option(help="A new site's labelled data.")]
+Reference = Annotated[Path | None, Option(help="A new site's data, labelled if it can be.")]
 Reading = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="How to read the files.")
 ]
@@ -55,6 +55,8 @@ def _model(
 
     require_harmless(out, run, *inputs, reference)
     model = open_model(run, client, reference, gather(pairs, None))
+    if not model.labelled:
+        echo(f"Found no labels in {reference}, so the site is served from its inputs alone.")
     if model.training_steps:
         echo(f"This method trains for a new site: it took {model.training_steps} steps.")
     return model

@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from fedcond_app.storage.files import write_bytes
 
 _OWN_LOOKS: dict[str, dict[str, Any]] = {
-    "conditional-sketch": {"color": "#d55e00", "linewidth": 2.4, "zorder": 5},
+    "conditional-adaptive": {"color": "#cc0044", "linewidth": 2.4, "zorder": 6},
+    "conditional-sketch": {"color": "#d55e00", "zorder": 5},
     "conditional": {"color": "#e69f00"},
     "oracle": {"color": "black", "linestyle": "--"},
     "fedavg": {"color": "#0072b2"},

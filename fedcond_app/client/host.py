@@ -11,7 +11,6 @@ from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from fedcond.errors import one_line
 from fedcond.partitions.population import Population
-from fedcond.partitions.schema import Schema
 from fedcond_app.client.engine import ClientEngine
 from fedcond_app.client.ensemble import EnsembleRunner
 from fedcond_app.client.state import ClientState
@@ -50,7 +49,7 @@ class Host:
         self._clients = [ClientState(engine, population, place, folder) for place in places]
         self._cancelled = threading.Event()
         self._lock = threading.Lock()
-        self._runner: EnsembleRunner | NetworkRunner | None = None
+        self._runners: dict[str | None, EnsembleRunner | NetworkRunner] = {}
 
     def handle(self, sent: ClientMessage) -> Message:
         """Return the client's reply, or its error as a reply."""
@@ -77,23 +76,26 @@ class Host:
         client.check_identity(round_context)
         if kind == REWIND:
             return Message(text_record(damage=client.rewind(round_context.round)), reply_to=message)
-        assert round_context.data_schema is not None
         with self._lock:
-            self._runner = self._runner or self._new_runner(round_context.data_schema)
-        answer = partial(self._runner.answer, client, round_context)
+            if (statistic := round_context.statistic) not in self._runners:
+                self._runners = {statistic: self._new_runner(round_context)}
+            answer = partial(self._runners[statistic].answer, client, round_context)
         if kind == MessageType.TRAIN and _asks_for_clipping(message):
             from flwr.clientapp.mod import fixedclipping_mod
 
             return fixedclipping_mod(message, context, lambda inner, _: answer(inner))
         return answer(message)
 
-    def _new_runner(self, schema: Schema) -> "EnsembleRunner | NetworkRunner":
+    def _new_runner(self, context: RoundContext) -> "EnsembleRunner | NetworkRunner":
+        schema = context.data_schema
+        assert schema is not None
         if isinstance(self._settings, EnsembleSettings):
             return EnsembleRunner(self._settings, schema)
         from fedcond_app.client.network import NetworkRunner  # introductions do without torch
 
         assert isinstance(self._settings, Settings)
-        return NetworkRunner(self._settings, schema, self._cancelled)
+        settings = self._settings.replacing(statistic=context.statistic or self._settings.statistic)
+        return NetworkRunner(settings, schema, self._cancelled)
 
 
 def _through(mod: Mod, call: ClientAppCallable, message: Message, context: Context) -> Message:

@@ -12,7 +12,15 @@ from fedcond.partitions.dataset import Array
 from fedcond.partitions.population import Population
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
-from fedcond.strategies.core.weights import Weights, digest, from_record, require_finite, to_record
+from fedcond.strategies.core.method import Client
+from fedcond.strategies.core.weights import (
+    Weights,
+    digest,
+    from_record,
+    require_finite,
+    to_record,
+    unpack,
+)
 from fedcond_app.client.state import ClientState
 from fedcond_app.client.training_data import TrainingData
 from fedcond_app.config.settings import Settings
@@ -23,7 +31,7 @@ from fedcond_app.learning.statistics import scaled
 from fedcond_app.learning.tensors import predict_logits
 from fedcond_app.storage.card import Card, Entry
 from fedcond_app.storage.files import write_arrays
-from fedcond_app.transport.messages import STATISTIC, RoundContext, text_record
+from fedcond_app.transport.messages import STATISTIC, SURVEY, RoundContext, text_record
 
 _MOST_OTHERS = 25
 
@@ -48,33 +56,46 @@ class NetworkRunner:
         learner = self._learner(state, data, context, message.metadata.dst_node_id)
         training = kind != MessageType.EVALUATE
         store = state.store().at(now - training, now, context.kept_rounds)
-        choice = self._setup.choice
-        client = choice.kind.Client(learner, store, choice.params)
+        client = self._setup.client(learner, store, context.agreed)
+        if kind == SURVEY:
+            answer = to_record(client.survey(unpack(message.content)))
+            return Message(RecordDict({"arrays": answer}), reply_to=message)
         if training:
             with store.undone_on_error():
                 content = client.train(message.content)
                 for record in content.array_records.values():
                     require_finite(from_record(record))
             return Message(content, reply_to=message)
-        weights = client.personalise(message.content)
-        model, task = self._setup.predictor(learner.model, weights), self._setup.task
-        x, y = data.tests(state, self._setup)
-        sums = task.sums(predict_logits(model, tests := self._setup.encode(x)), y)
+        content = self._evaluate(client, learner, state, context, message.content)
+        return Message(content, reply_to=message)
+
+    def _evaluate(
+        self,
+        client: Client,
+        learner: TorchLearner,
+        state: ClientState,
+        context: RoundContext,
+        served: RecordDict,
+    ) -> RecordDict:
+        setup, task, now = self._setup, self._setup.task, context.round
+        data = self._training_data(state, self._settings.task_of(now))
+        weights = client.personalise(served)
+        model = setup.predictor(learner.model, weights)
+        x, y = data.tests(state, setup)
+        sums = task.sums(predict_logits(model, tests := setup.encode(x)), y)
         content = RecordDict()
         if now == self._settings.rounds:
             client.facts |= self._score_on_others(model, state)
             if client.personal or not state.engine.shares_disk:
                 content = text_record(model_sha256=self._keep(weights, state, context))
-            if not context.trains and (
-                blind := self._setup.unlabelled(data.x, message.content, now)
-            ):
-                outputs = predict_logits(self._setup.predictor(learner.model, blind), tests)
+            if not context.trains and (blind := setup.unlabelled(data.x, served, context.agreed)):
+                outputs = predict_logits(setup.predictor(learner.model, blind), tests)
                 score = task.metrics(task.sums(outputs, y))[task.headline]
                 client.facts[f"unlabelled_{task.headline}"] = score
         content["sums"] = MetricRecord({**sums})
         content["effort"] = MetricRecord({"steps": client.earlier_steps + learner.steps})
         content["facts"] = MetricRecord({**client.facts})
-        return Message(content, reply_to=message)
+        return content
 
     def _training_data(self, state: ClientState, task: int) -> TrainingData:
         held = self._data.get(state.index)
@@ -137,6 +158,7 @@ class NetworkRunner:
                 settings=self._settings.as_config(),
                 data_schema=self._setup.schema,
                 scaling=context.scaling,
+                agreed=context.agreed,
                 clients={state.share.name: Entry(index=state.index, model_sha256=sha256)},
             ).write(state.folder)
         return sha256

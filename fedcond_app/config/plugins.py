@@ -21,6 +21,7 @@ Kind = Literal["method", "statistic", "model", "shift"]
 _METHODS = {
     "conditional": "conditional:Conditional",
     "conditional-sketch": "conditional:ConditionalSketch",
+    "conditional-adaptive": "adaptive:ConditionalAdaptive",
     "fedavg": "fedavg:FedAvg",
     "fedprox": "fedprox:FedProx",
     "local": "local:Local",

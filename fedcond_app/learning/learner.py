@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
+from fedcond.errors import NoLabelsError
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.splits import hold_out
-from fedcond.strategies.core.protocols import OWN, Batch, NoLabelsError
+from fedcond.strategies.core.protocols import OWN, Batch
 from fedcond.strategies.core.weights import Weights, only
 from fedcond_app.learning.anatomy import Anatomy, features_and_logits
 from fedcond_app.learning.conditioning import set_vector
@@ -71,6 +72,8 @@ class TorchLearner:
     task: Task = field(default_factory=Classification)
     anatomy: Anatomy | None = None  # None: found by running the model
     balanced_groups: bool = True
+    vector: Array | None = None
+    coarse: Callable[[], Array] | None = None
 
     @property
     def examples(self) -> int:
@@ -109,6 +112,9 @@ class TorchLearner:
     @property
     def training_loss(self) -> float:
         return self.effort.loss
+
+    def coarse_inputs(self) -> Array:
+        return self.coarse() if self.coarse else self.x.flatten(1).cpu().numpy()
 
     def start(self) -> Weights:
         if self.common_start is None:
@@ -178,16 +184,17 @@ class TorchLearner:
         rng = self._rng("validation", 0)
         fraction, balanced = self.validation_fraction, self.balanced_groups
         fitting, validation = hold_out(self.labels, self.groups, fraction, rng, balanced=balanced)
-        return self._part(fitting), self._part(validation)
+        return self.part(fitting), self.part(validation)
 
     def raw_samples(self) -> Weights:
         if self.export is None:
             raise PermissionError("this client does not hand out its data")
         return self.export()
 
-    def _part(self, rows: Array) -> "TorchLearner":
+    def part(self, rows: Array) -> "TorchLearner":
         groups = None if self.groups is None else self.groups[rows]
-        return replace(self, x=self.x[rows], y=self._targets[rows], groups=groups)
+        x, y = self.x[rows], self._targets[rows]
+        return replace(self, x=x, y=y, groups=groups, coarse=lambda: self.coarse_inputs()[rows])
 
     def _tensor(self, values: Array) -> Tensor:
         return torch.tensor(values, device=self.x.device)

@@ -11,13 +11,13 @@ import torch
 from flwr.app import RecordDict
 from torch import Tensor, nn
 
-from fedcond.errors import InputError, one_line
+from fedcond.errors import InputError, NoLabelsError, one_line
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.federation import Federation
-from fedcond.strategies.core.method import Method
-from fedcond.strategies.core.protocols import VECTOR, MemoryStore, NoLabelsError, Store
+from fedcond.strategies.core.method import Client, Method
+from fedcond.strategies.core.protocols import VECTOR, MemoryStore, Store
 from fedcond.strategies.core.weights import Weights
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
@@ -28,11 +28,13 @@ from fedcond_app.learning.conditioning import condition, dense_layers, set_vecto
 from fedcond_app.learning.encoder import encoder_for
 from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.machine import device_for, seeded_torch
-from fedcond_app.learning.statistics import Evidence, Statistic
+from fedcond_app.learning.statistics import Evidence, Statistic, coarse_rows
 from fedcond_app.learning.tasks import Classification, Task
 from fedcond_app.learning.tensors import buffer_names, load_weights, own_weights, read_weights
 
 _TABLE_BOUND = 4.0
+
+Agreed = Mapping[str, list[float]]
 
 
 class ModelSetup:
@@ -69,6 +71,10 @@ class ModelSetup:
         rows = self.encode(x).cpu().numpy()
         bound = _TABLE_BOUND if self.settings.standardize else np.inf
         return Evidence(rows.clip(-bound, bound), y, classes)
+
+    def coarse_inputs(self, x: Array | Tensor) -> Array:
+        raw = x.cpu().numpy() if isinstance(x, Tensor) else x
+        return coarse_rows(self.evidence(raw, np.empty(0)))
 
     def summarise(self, x: Array, y: Array) -> Array:
         """Compute a client's statistic, before any scaling."""
@@ -173,17 +179,23 @@ class ModelSetup:
             common_start=self.start,
             draws_randomly=self.draws_randomly,
             task=self.task,
+            vector=vector,
+            coarse=partial(self.coarse_inputs, x),
             anatomy=self.anatomy,
             balanced_groups=settings.revision > 1,
             **particulars,
         )
 
-    def unlabelled(self, x: Array | Tensor, content: RecordDict, now: int) -> Weights | None:
-        """Return the model of a new site without labels, if the method has one."""
-        learner = self.learner(x, None, np.zeros(self.vector_size), server_round=now)
+    def client(self, learner: TorchLearner, store: Store, agreed: Agreed) -> Client:
+        client = self.choice.kind.Client(learner, store, self.choice.params)
+        client.agreed = agreed
+        return client
+
+    def unlabelled(self, x: Array | Tensor, content: RecordDict, agreed: Agreed) -> Weights | None:
+        """Return the final model of a new site without labels, if the method has one."""
+        learner = self.learner(x, None, server_round=self.settings.rounds)
         try:
-            client = self.choice.kind.Client(learner, MemoryStore(), self.choice.params)
-            weights = client.personalise_unlabelled(content)
+            weights = self.client(learner, MemoryStore(), agreed).personalise_unlabelled(content)
         except NoLabelsError:
             return None
         return None if weights is None or (self.statistic and VECTOR not in weights) else weights
@@ -196,6 +208,7 @@ class ModelSetup:
             server_optimizer=self.choice.server_optimizer or "none",
             server_lr=None if settings.server_lr == "auto" else settings.server_lr,
             clusters=2 if settings.clusters == "auto" else settings.clusters,
+            statistic=settings.statistic,
             head=self.anatomy.head,
             buffers=buffer_names(model),
             new_start=self.new_start,

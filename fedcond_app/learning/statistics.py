@@ -58,8 +58,7 @@ def eigenvalues(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
 def sketch(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
     """Return a fixed random projection of class means, feature mean and label shares."""
     count = len(evidence.labels)
-    features = _pooled(np.asarray(evidence.features)) - evidence.centre
-    features = features.reshape(count, -1).astype(np.float64)
+    features = coarse_rows(evidence)
     mean = features.mean(axis=0)
     spread = np.sqrt(features.var(axis=0).sum()) or 1.0
     one_hot = np.eye(evidence.classes)[evidence.labels]
@@ -70,6 +69,11 @@ def sketch(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
     joined = np.concatenate([class_means.ravel() / spread, mean / spread, shares])
     vector: Array = joined @ _projection(len(joined), size)
     return vector / float(np.sqrt(np.mean(vector**2)) or 1.0)
+
+
+def coarse_rows(evidence: Evidence) -> Array:
+    features = _pooled(np.asarray(evidence.features)) - evidence.centre
+    return features.reshape(len(features), -1).astype(np.float64)
 
 
 def _pooled(images: Array) -> Array:

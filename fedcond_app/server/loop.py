@@ -3,31 +3,41 @@
 from collections.abc import Iterable
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType
 
 from fedcond.errors import InputError, RunError
-from fedcond.strategies.core.weights import Weights, from_record, number, to_record, unpack
+from fedcond.strategies.core.weights import Weights, from_record, number, to_record
 from fedcond_app.learning.setup import ModelSetup
-from fedcond_app.learning.statistics import fit_scaling
+from fedcond_app.server.agreements import agree_on_scaling, survey
 from fedcond_app.server.grid import ClientGrid
 from fedcond_app.server.results import Results
 from fedcond_app.server.run import Run
 from fedcond_app.server.tensorboard import TensorBoard
 from fedcond_app.storage.checkpoints import Score
-from fedcond_app.transport.messages import STATISTIC, text_of
+from fedcond_app.transport.messages import text_of
 
 
 class RoundLoop:
     def __init__(self, run: Run, setup: ModelSetup) -> None:
-        self._run, self._setup, self._settings = run, setup, setup.settings
-        nodes = sum(client.seen for client in run.roster)
+        self._run, self._settings = run, setup.settings
+        self._build(setup)
+        self._board = TensorBoard(run.folder) if self._settings.tensorboard else None
+        self._moved_when_scored = self._reported = 0
+
+    def _build(self, setup: ModelSetup) -> None:
+        run, nodes = self._run, sum(client.seen for client in self._run.roster)
         trained = {client.cluster for client in run.roster if client.seen}
         homes = {node: c.cluster for node, c in enumerate(run.roster) if c.cluster in trained}
-        self.method = setup.method(run.store, nodes, homes)
+        self.setup, self.method = setup, setup.method(run.store, nodes, homes)
         self._grid = ClientGrid(run, self._settings.quorum, setup.task, self.method.fault)
-        self._board = TensorBoard(run.folder) if self._settings.tensorboard else None
         self._arrays = to_record(setup.start)
-        self._moved_when_scored = self._reported = 0
+
+    def _take_up(self, state: Weights) -> None:
+        """Go on from a state of the method, with the statistic that its survey has chosen."""
+        if statistic := self._run.progress.statistic:
+            decided = self._settings.replacing(statistic=statistic)
+            self._build(ModelSetup(decided, self.setup.schema, self._run.engine.server_device))
+        self.method.restore(state)
 
     @property
     def weights(self) -> Weights:
@@ -39,7 +49,9 @@ class RoundLoop:
         if run.checkpoints.rounds():
             self._resume()
         else:
-            self._agree_on_scaling()
+            agree_on_scaling(run, self._grid, self.setup)
+            if survey(run, self._grid, self.method):
+                self._take_up(self.method.state())
             run.save(self.weights, self.method.state())
         for server_round in range(run.progress.round + 1, rounds + 1):
             self._train(server_round)
@@ -97,31 +109,16 @@ class RoundLoop:
         run.announce()
         if self._reported < len(run.progress.scores):
             self._reported = len(run.progress.scores)
-            results = Results(run.roster, run.progress, self._setup.task.headline)
+            results = Results(run.roster, run.progress, self.setup.task.headline)
             results.write_metrics(run.folder)
             if self._board:
                 self._board.log(results)
-
-    def _agree_on_scaling(self) -> None:
-        run, statistic = self._run, self._setup.statistic
-        if statistic is None or self._settings.statistic_scaling != "federated":
-            return
-        run.enter(1)
-        asks = [Message(RecordDict(), node, STATISTIC) for node in self._grid.get_node_ids()]
-        vectors = []
-        for reply in self._grid.exchange(asks):
-            vectors.append(vector := unpack(reply.content, "statistic")["statistic"])
-            if vector.shape != (self._setup.vector_size,) or not np.isfinite(vector).all():
-                name = run.roster[reply.metadata.src_node_id].name
-                raise RunError(f"client {name} sent a malformed statistic")
-        run.progress.scaling = fit_scaling(vectors, of_logs=statistic.positive)
-        run.progress.bytes_down += 2 * sum(vector.nbytes for vector in vectors)
 
     def _resume(self) -> None:
         if obstacle := self.method.resume_obstacle():
             raise InputError(f"cannot resume: {obstacle}")
         checkpoint = self._run.resume()
+        self._take_up(checkpoint.method_state)
         # Flower's mods compare the order of names, which the file has not kept.
-        names = dict.fromkeys([*self._setup.start, *checkpoint.weights])
+        names = dict.fromkeys([*self.setup.start, *checkpoint.weights])
         self._arrays = to_record({name: checkpoint.weights[name] for name in names})
-        self.method.restore(checkpoint.method_state)

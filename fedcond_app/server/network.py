@@ -21,6 +21,7 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
             backbone(settings)  # a missing one is bad input, not every client's failure
         loop = RoundLoop(run, setup)
         loop.run()
+    setup = loop.setup
     results = Results(run.roster, run.progress, setup.task.headline)
     if not any(run.roster[client].seen for client in results.final):
         raise RunError("no training client answered the last evaluation")
@@ -34,7 +35,8 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
         run.roster[index].name: Entry(index=index, model_sha256=score.model_sha256)
         for index, score in results.final.items()
     }
-    card = Card(settings=config, data_schema=schema, scaling=run.progress.scaling, clients=clients)
+    settled = run.progress.model_dump(include={"scaling", "agreed"})
+    card = Card(settings=config, data_schema=schema, clients=clients, **settled)
     stepless = f"{settings.method} has no server step, so it ignores server-optimizer"
     notes = [stepless] * (optimizer is None) + loop.method.notes()
     if absent := [c.name for node, c in enumerate(run.roster) if node not in results.final]:

@@ -48,7 +48,10 @@ class Run:
     def enter(self, server_round: int) -> None:
         kept = tuple(self.checkpoints.rounds())
         self.store.at(server_round - 1, server_round, kept)
-        self.tell(round=server_round, kept_rounds=kept, scaling=self.progress.scaling)
+        settled = {
+            name: getattr(self.progress, name) for name in ("scaling", "agreed", "statistic")
+        }
+        self.tell(round=server_round, kept_rounds=kept, **settled)
 
     def tell(self, **news: Any) -> None:
         """Change what travels beside every message from now on."""

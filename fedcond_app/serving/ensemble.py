@@ -21,7 +21,7 @@ class EnsembleModel:
     card: Card
     settings: EnsembleSettings
     site: str | None
-    training_steps = 0
+    training_steps, labelled = 0, True
 
     def predict(self, source: str | Path) -> pd.DataFrame:
         card, site, schema = self.card, self.site, self.card.data_schema

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcond.errors import InputError
+from fedcond.errors import NoLabelsError
 from fedcond.partitions.dataset import Array, Dataset, Samples
 from fedcond.partitions.schema import Schema
 from fedcond.partitions.sources import images
@@ -28,13 +28,20 @@ def read_inputs(path: Path, settings: DataSettings, schema: Schema) -> tuple[lis
     return [str(row + 1) for row in range(len(x))], x
 
 
-def read_reference(path: Path, settings: DataSettings, schema: Schema) -> tuple[Array, Array]:
-    dataset = load_dataset(str(path.absolute()), settings, _options(settings, schema))
+def read_reference(
+    path: Path, settings: DataSettings, schema: Schema
+) -> tuple[Array, Array | None]:
+    """Return a new site's samples, and their labels if it has any."""
+    loose = path.is_dir() and {file.parent for file in images.image_files(path)} == {path}
+    try:
+        if schema.image_shape and (loose or images.is_image(path)):
+            raise NoLabelsError
+        dataset = load_dataset(str(path.absolute()), settings, _options(settings, schema))
+    except NoLabelsError:
+        return read_inputs(path, settings, schema)[1], None
     samples = _samples(dataset)
     if dataset.is_test is not None and not dataset.is_test.all():
         samples = samples.take(np.flatnonzero(~dataset.is_test))
-    if len(samples) < 2:
-        raise InputError(f"{path} has one labelled sample; a reference needs more")
     return schema.inputs(samples), schema.labels(samples)
 
 

@@ -2,7 +2,7 @@
 
 import io
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,7 @@ class ClientModel:
     _setup: ModelSetup
     _module: nn.Module
     training_steps: int = 0  # what it cost a new site
+    labelled: bool = True  # false for a new site that was served from its inputs alone
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -122,16 +123,21 @@ class SavedNetwork:
         x, y = read_reference(Path(reference), setup.settings, setup.schema)
         allow_messages()
         with one_thread_each():
-            vector = scaled(setup.summarise(x, y), self._card.scaling) if setup.statistic else None
             store = DiskStore(folder.server_store).at(rounds, rounds + 1)
             method = setup.method(store, len(self._card.clients), {})
             checkpoints = Checkpoints(folder.checkpoints)
             if setup.choice.kind.Client.personal and rounds in checkpoints.rounds():
                 method.restore(checkpoints.load(rounds).method_state)
-            content = method.serve(_NEW_SITE, to_record(read_arrays(folder.weights)))
+            served = method.serve(_NEW_SITE, to_record(read_arrays(folder.weights)))
+            content = method.message(_NEW_SITE, served, rounds).content
+            if y is None:
+                if (weights := setup.unlabelled(x, content, self._card.agreed)) is None:
+                    method_name = setup.settings.method
+                    raise InputError(f"{reference} has no labels, which {method_name} needs")
+                return replace(self._model(weights, None), labelled=False)
+            vector = scaled(setup.summarise(x, y), self._card.scaling) if setup.statistic else None
             learner = setup.learner(x, y, vector, server_round=rounds)
-            client = setup.choice.kind.Client(learner, MemoryStore(), setup.choice.params)
-            weights = client.personalise(method.message(_NEW_SITE, content, rounds).content)
+            weights = setup.client(learner, MemoryStore(), self._card.agreed).personalise(content)
         return self._model(weights, vector, learner.steps)
 
     def _model(self, weights: Weights, vector: Array | None, steps: int = 0) -> ClientModel:

@@ -47,6 +47,7 @@ def require_harmless(out: Path, run: Path, *inputs: Path | None) -> None:
             raise InputError(f"there is no file or folder {path}")
     if out.is_dir():
         raise InputError(f"--out must be a file, but {out} is a folder")
-    own = [run / name for name in ("result.json", "metrics.csv", "model.json", "run.json")]
-    if out.exists() and any(p and p.exists() and out.samefile(p) for p in (*inputs, *own)):
+    if out.exists() and any(path and out.samefile(path) for path in inputs):
         raise InputError(f"--out would overwrite {out}, which is an input")
+    if RunFolder(find_model(run)).owns(out):
+        raise InputError(f"--out would overwrite {out}, which belongs to the run")

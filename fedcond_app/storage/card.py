@@ -27,6 +27,7 @@ class Card(BaseModel):
     settings: dict[str, Any]
     data_schema: Schema
     scaling: Scaling | None = None
+    agreed: dict[str, list[float]] = {}
     clients: dict[str, Entry] = {}
     # An ensemble's combiner, its sites in order, and the site that holds this copy:
     method: str = ""

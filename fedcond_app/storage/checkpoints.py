@@ -48,6 +48,8 @@ class Progress(BaseModel):
     evaluation_bytes: int = 0
     seconds: float = 0.0
     scaling: Scaling | None = None
+    agreed: dict[str, list[float]] = {}
+    statistic: str | None = None  # what the survey has made of `auto`
     took_part: set[int] = set()
     scores: list[Score] = []
     failures: list[Failure] = []

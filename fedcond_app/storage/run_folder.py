@@ -68,6 +68,11 @@ class RunFolder:
         """Models go by their hash, so that clients with the same one share a file."""
         return self.path / "models" / f"{sha256}.safetensors"
 
+    def owns(self, path: Path) -> bool:
+        files = (self.manifest, self.result, self.metrics, self.card, self.weights)
+        folders = (self.checkpoints, self.server_store, self.path / "clients", self.path / "models")
+        return any(path.resolve().is_relative_to(own.resolve()) for own in (*files, *folders))
+
     def admit(self, settings: Kind, free: frozenset[str] = frozenset()) -> Kind:
         """Refuse the settings, or return them in the run's revision. `free` keys may differ."""
         if not (settings.resume and self.manifest.exists()):

@@ -12,6 +12,7 @@ from fedcond_app.storage.card import Scaling
 
 DESCRIBE = "query.describe"
 STATISTIC = "query.statistic"
+SURVEY = "query.survey"
 REWIND = "query.rewind"
 
 
@@ -22,6 +23,8 @@ class RoundContext(BaseModel, frozen=True):
     round: int = 0
     data_schema: Schema | None = None
     scaling: Scaling | None = None
+    agreed: dict[str, list[float]] = {}
+    statistic: str | None = None
     kept_rounds: tuple[int, ...] = ()
     trains: bool = True  # false for an unseen client
     took_part: bool = False  # whether this client must already have state

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcond.errors import InputError, listing
+from fedcond.errors import InputError, NoLabelsError, listing
 from fedcond.partitions.dataset import Array, Column, Dataset
 from fedcond.partitions.names import encode_names
 from fedcond.partitions.sources.limits import require_within_memory_limit
@@ -79,7 +79,7 @@ def from_arrays(arrays: Mapping[str, Array], source: object) -> Dataset:
     suffixes = suffixes if "x_train" in arrays else [""]
     for key in (f"{name}{suffix}" for suffix in suffixes for name in "xy"):
         if key not in arrays or arrays[key].ndim == 0 or not len(arrays[key]):
-            raise InputError(
+            raise (InputError if any(name[:1] == "y" for name in arrays) else NoLabelsError)(
                 f"{source} has no samples in an array {key}: it needs x and y, or x_train and "
                 f"y_train (with x_test and y_test if split); it has {listing(arrays)}"
             )

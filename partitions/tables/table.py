@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcond.errors import InputError, listing, suggestion
+from fedcond.errors import InputError, NoLabelsError, listing, suggestion
 from fedcond.partitions.dataset import Array, Dataset
 from fedcond.partitions.names import composed
 from fedcond.partitions.sources.options import ReadOptions
@@ -33,6 +33,8 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
     if options.model_columns:
         client = group = None
         features = [finder.place(name, "the model's column") for name in options.model_columns]
+        if label in features:
+            raise NoLabelsError(f"{sheet.source} has the model's columns, and none for the label")
     else:
         lenient = options.one_client  # a site's own file need not say whose it is
         client = finder.optional(options.client_column, "client-column", lenient=lenient)
@@ -88,7 +90,10 @@ class _Finder:
 
     def label(self, name: str) -> int:
         if name:
-            return self.place(name, "label-column")
+            try:
+                return self.place(name, "label-column")
+            except InputError as error:
+                raise NoLabelsError(str(error)) from None
         if self._sheet.names is None:
             return max(at for at, own in enumerate(self._names) if own)
         found = [at for usual in USUAL_LABELS if (at := self.find(usual)) is not None]
@@ -96,7 +101,8 @@ class _Finder:
             found.pop()
         if len(found) != 1:
             columns = listing(filter(None, self._names), most=20)
-            raise InputError(f"{self._sheet.source}: set label-column to one of {columns}")
+            kind = InputError if found else NoLabelsError
+            raise kind(f"{self._sheet.source}: set label-column to one of {columns}")
         return found[0]
 
 
@@ -143,7 +149,7 @@ def _labels(
         if fractions > _MOST_FRACTIONAL_CLASSES:
             raise InputError(f"{where} holds quantities, not classes: see `fedcond ensemble`")
     if not known.any():
-        raise InputError(f"{where} is empty")
+        raise NoLabelsError(f"{where} is empty")
     if not known.all():
         first = sheet.where(int(known.argmin()))
         warn(f"left out {(~known).sum()} row(s) without a label, the first at {first}")

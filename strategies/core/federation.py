@@ -20,6 +20,7 @@ class Federation:
     server_optimizer: OptimizerName = "none"
     server_lr: float | None = None
     clusters: int = 2
+    statistic: str = "none"  # as the user has set it
     head: tuple[str, ...] = ()
     buffers: frozenset[str] = frozenset()
     new_start: Callable[[int], Weights] | None = None  # number 0 is the common start

@@ -1,7 +1,8 @@
 """The two halves of a method: a Flower Strategy, and what each client does."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from logging import INFO
 from typing import Any, ClassVar
 
@@ -35,11 +36,20 @@ class Params(BaseModel):
     of_revision_1: ClassVar[dict[str, Any]] = {}  # defaults that have changed since
 
 
+@dataclass(frozen=True)
+class Agreement:
+    """What a survey has settled. Every client finds `numbers` in its `agreed`."""
+
+    numbers: Mapping[str, list[float]] = field(default_factory=dict)
+    statistic: str | None = None  # what `statistic=auto` comes to, if not the method's default
+
+
 class Client:
     """A method's client half, made anew for each message. By default it is FedAvg's."""
 
     # Whether `personalise` may return anything but the server's model.
     personal: ClassVar[bool] = False
+    agreed: Mapping[str, list[float]] = {}  # see `Method.survey`
 
     def __init__(self, learner: Learner, store: Store | None = None, params: Any = None) -> None:
         self.learner = learner
@@ -47,6 +57,10 @@ class Client:
         self.params = params
         self.facts: dict[str, float] = {}  # reported beside the client's accuracy
         self.earlier_steps = 0  # spent on personalising at earlier evaluations, and built upon
+
+    def survey(self, request: Weights) -> Weights:
+        """Answer `Method.survey`, with arrays that the server adds up over the clients."""
+        raise NotImplementedError
 
     def fit(self, weights: Weights) -> Weights:
         """Turn the server's model into what goes back."""
@@ -99,6 +113,10 @@ class Method(Strategy):
     @classmethod
     def default_statistic(cls, params: Any) -> str:
         return cls.statistic
+
+    def survey(self, total: Callable[[Weights], Weights]) -> Agreement:
+        """Run once, before round 1. `total(request)` sums the training clients' answers."""
+        return Agreement()
 
     def serve(self, node: int, arrays: ArrayRecord) -> RecordDict:
         """Return what a client needs to form its model. The node may never have trained."""

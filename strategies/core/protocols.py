@@ -14,10 +14,6 @@ OWN = "own/"
 VECTOR = f"{OWN}vector"
 
 
-class NoLabelsError(LookupError):
-    """A method has asked for the labels of a site that has none."""
-
-
 @dataclass(frozen=True)
 class Batch:
     """One training step, as PyTorch tensors. `logits` are the model's, without any offset."""
@@ -58,6 +54,13 @@ class Learner(Protocol):
     def training_loss(self) -> float:
         """The mean loss over the batches of the latest `train`."""
 
+    @property
+    def vector(self) -> NDArray[Any] | None:
+        """The client's statistic as the model sees it, if the model is conditioned."""
+
+    def coarse_inputs(self) -> NDArray[Any]:
+        """Return the inputs as the sketch sees them, a row for each sample."""
+
     def start(self) -> Weights:
         """Return the run's common start, which follows from the seed."""
 
@@ -96,6 +99,9 @@ class Learner(Protocol):
 
     def split(self) -> tuple["Learner", "Learner"]:
         """Return learners over a fitting and a validation part, the same in every round."""
+
+    def part(self, rows: NDArray[Any]) -> "Learner":
+        """Return a learner over some of the samples."""
 
     def raw_samples(self) -> Weights:
         """Return the training data itself. A deployed site refuses."""

@@ -1,0 +1,49 @@
+"""The exchanges before round 1."""
+
+import numpy as np
+from flwr.app import Message, RecordDict
+
+from fedcond.errors import RunError
+from fedcond.strategies.core.method import Method
+from fedcond.strategies.core.weights import Weights, mismatch, to_record, unpack
+from fedcond_app.learning.setup import ModelSetup
+from fedcond_app.learning.statistics import fit_scaling
+from fedcond_app.server.grid import ClientGrid
+from fedcond_app.server.run import Run
+from fedcond_app.transport.messages import STATISTIC, SURVEY
+
+
+def agree_on_scaling(run: Run, grid: ClientGrid, setup: ModelSetup) -> None:
+    statistic = setup.statistic
+    if statistic is None or setup.settings.statistic_scaling != "federated":
+        return
+    run.enter(1)
+    asks = [Message(RecordDict(), node, STATISTIC) for node in grid.get_node_ids()]
+    vectors = []
+    for reply in grid.exchange(asks):
+        vectors.append(vector := unpack(reply.content, "statistic")["statistic"])
+        if vector.shape != (setup.vector_size,) or not np.isfinite(vector).all():
+            name = run.roster[reply.metadata.src_node_id].name
+            raise RunError(f"client {name} sent a malformed statistic")
+    run.progress.scaling = fit_scaling(vectors, of_logs=statistic.positive)
+    run.progress.bytes_down += 2 * sum(vector.nbytes for vector in vectors)
+
+
+def survey(run: Run, grid: ClientGrid, method: Method) -> bool:
+    """Run the method's survey, and tell whether it has chosen a statistic."""
+
+    def total(request: Weights) -> Weights:
+        content = RecordDict({"arrays": to_record(request)})
+        sums: Weights = {}
+        for reply in grid.exchange(Message(content, n, SURVEY) for n in grid.get_node_ids()):
+            own = unpack(reply.content)
+            if mismatch(own, sums or own) or not all(np.isfinite(a).all() for a in own.values()):
+                name = run.roster[reply.metadata.src_node_id].name
+                raise RunError(f"client {name} sent malformed sums before round 1")
+            sums = {name: np.asarray(sums.get(name, 0) + array) for name, array in own.items()}
+        return sums
+
+    run.enter(1)
+    agreement = method.survey(total)
+    run.progress.agreed, run.progress.statistic = dict(agreement.numbers), agreement.statistic
+    return agreement.statistic is not None
