@@ -10,7 +10,9 @@ from sklearn.metrics import silhouette_score
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.population import Population
-from fedcond.partitions.schema import agreed_schema
+from fedcond.partitions.schema import Schema, agreed_schema
+from fedcond.strategies.core.protocols import MemoryStore
+from fedcond.strategies.core.weights import Weights, added
 from fedcond_app.config.settings import Settings
 from fedcond_app.data.simulation import simulate
 from fedcond_app.learning.machine import one_thread_each
@@ -28,6 +30,7 @@ class Inspection:
     distances: Array  # Jensen-Shannon, clients by clients
     vectors: dict[str, Array]  # by statistic, clients by entries
     chosen: str
+    adaptive: list[str]  # which parts `conditional-adaptive` would use, and why
 
     @property
     def clusters(self) -> Array:
@@ -67,6 +70,7 @@ class Inspection:
             "mean_label_distance": float(self.distances.sum() / max(count * (count - 1), 1)),
             "statistic": self.chosen,
             "separation": {name: self.separation(name) for name in self.vectors},
+            "conditional_adaptive": self.adaptive,
             "warnings": self.warnings(),
         }
 
@@ -95,4 +99,26 @@ def inspect(settings: Settings) -> Inspection:
     with np.errstate(invalid="ignore"):  # rounding may put a zero distance just below zero
         distances = np.nan_to_num([jensenshannon(row[None], shares, 2, axis=1) for row in shares])
     stacked = {name: np.array(rows) for name, rows in vectors.items()}
-    return Inspection(settings, population, shares, distances, stacked, own.choice.statistic)
+    adaptive = _adaptive_notes(settings, population, schema)
+    chosen = own.choice.statistic
+    return Inspection(settings, population, shares, distances, stacked, chosen, adaptive)
+
+
+def _adaptive_notes(settings: Settings, population: Population, schema: Schema) -> list[str]:
+    """Run the method's survey, which needs no training."""
+    plain = {"statistic": "auto", "statistic_args": "", "model": "logistic", "model_args": ""}
+    asked = settings.replacing(
+        method="conditional-adaptive", method_args="unlabelled = false", **plain
+    )
+    setup, seen = ModelSetup(asked, schema), range(settings.clients)
+
+    def total(request: Weights) -> Weights:
+        sums: Weights = {}
+        for samples in map(population.train, seen):
+            learner = setup.learner(schema.inputs(samples), schema.labels(samples))
+            sums = added(sums, setup.client(learner, MemoryStore(), {}).survey(request))
+        return sums
+
+    with one_thread_each():
+        (method := setup.method(MemoryStore(), len(seen), {})).survey(total)
+    return method.notes()

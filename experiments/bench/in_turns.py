@@ -1,7 +1,9 @@
 """A client's work under several methods, in turns so short that a busy machine slows all alike."""
 
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +11,14 @@ from fedcond.partitions.dataset import Array
 from fedcond.partitions.schema import agreed_schema
 from fedcond_app.config.settings import Settings
 from fedcond_app.data.simulation import simulate
+from fedcond_app.launch.launchers import launcher_for
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import scaled
+from fedcond_app.server.observers import Observer
+from fedcond_app.serving.network import SavedNetwork
+from fedcond_app.storage.card import Card
+from fedcond_app.storage.run_folder import RunFolder
 
 
 def client_seconds(settings: Settings, methods: Sequence[str]) -> Array:
@@ -32,4 +39,24 @@ def client_seconds(settings: Settings, methods: Sequence[str]) -> Array:
                 setup.learner(x, y, vector).train(setup.start)
                 a_round = time.perf_counter() - summarised
                 seconds[client, place] = summarised - started + settings.rounds * a_round
+    return seconds
+
+
+def serving_seconds(settings: Settings, methods: Sequence[Mapping[str, Any]]) -> Array:
+    """Return by client and method the time from a new site's samples to its own model."""
+    _, population = simulate(settings)
+    runs = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for place, changes in enumerate(methods):
+            own = settings.replacing(**changes, rounds=1, out=f"{scratch}/{place}")
+            launcher_for("inprocess").run(own, Observer())
+            card = Card.read(folder := RunFolder.of(own))
+            runs.append(SavedNetwork(folder, card, Settings.parse(card.settings)))
+        seconds = np.zeros((len(population.shares), len(methods)))
+        for client, samples in enumerate(map(population.train, range(len(seconds)))):
+            x, y = card.data_schema.inputs(samples), card.data_schema.labels(samples)
+            for place in np.roll(np.arange(len(methods)), client):
+                started = time.perf_counter()
+                runs[place].serve(x, y)
+                seconds[client, place] = time.perf_counter() - started
     return seconds

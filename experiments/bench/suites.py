@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedcond.experiments.bench.contenders import Arena, Timing
-from fedcond.experiments.bench.in_turns import client_seconds
+from fedcond.experiments.bench.in_turns import client_seconds, serving_seconds
 from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.scenarios.dealing import Request
 from fedcond_app.config import plugins
@@ -78,6 +78,29 @@ class Bench:
         ratios = np.median(seconds[:, 1:] / seconds[:, :1], axis=0).tolist()
         for method, ratio in zip(_CONDITIONAL, ratios, strict=True):
             yield Measure(f"a client's time under {method} over fedavg's", ratio, at_most=1.05)
+
+    def adaptive(self) -> Iterator[Measure]:
+        """These clients are alike, so the method leaves its sketch out unless it is set."""
+        adaptive = {"method": "conditional-adaptive"}
+        ours = {
+            "conditional-adaptive": adaptive,
+            "the same with its sketch": adaptive | {"statistic": "sketch"},
+        }
+        seconds = serving_seconds(self.settings, [{"method": "finetune"}, *ours.values()])
+        self.timings["serving: median seconds"] = dict(
+            zip(["finetune", *ours], np.median(seconds, axis=0).tolist(), strict=True)
+        )
+        runs = {
+            name: partial(self.arena.ours, self.settings.replacing(**own))
+            for name, own in ({"fedavg": {}} | ours).items()
+        }
+        took = self._medians(runs)
+        for place, name in enumerate(ours, 1):
+            serving = float(np.median(seconds[:, place] / seconds[:, 0]))
+            yield Measure(f"{name}: serving a new client, over finetune", serving, at_most=0.2)
+            yield Measure(
+                f"{name}: a whole run, over fedavg", took[name] / took["fedavg"], at_most=1.1
+            )
 
     def sweep(self) -> Iterator[Measure]:
         small = self.settings.replacing(model="cnn-small", clients=20, rounds=5, eval_every=5)

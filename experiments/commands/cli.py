@@ -65,7 +65,7 @@ def run(
 def compare(
     pairs: Pairs = None,
     *,
-    methods: Annotated[str, Option(help="Separated by commas; by default six.")] = "",
+    methods: Annotated[str, Option(help="Separated by commas; by default seven.")] = "",
     seeds: Annotated[int, Option(min=1, help="How many, counting from `seed`.")] = 1,
     config: Config = None,
     out: Out = None,
@@ -155,7 +155,7 @@ def bench(
     pairs: Pairs = None,
     *,
     suites: Annotated[
-        str, Option(help="Of speed, conditioning, sweep, scale, memory, partition.")
+        str, Option(help="Of speed, conditioning, adaptive, sweep, scale, memory, partition.")
     ] = "",
     repeats: Annotated[int, Option(min=1)] = 3,
     device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",

@@ -37,7 +37,8 @@ def _findings(inspection: Inspection, summary: Mapping[str, Any]) -> list[str]:
                 f"{name}: silhouette {scores['silhouette']:.2f}; the nearest client is in the "
                 f"own cluster for {scores['nearest_in_own_cluster']:.0%}."
             )
-    return lines
+    offset, sketch, _ = inspection.adaptive
+    return [*lines, f"Try method=conditional-adaptive. On these clients {offset}; {sketch}."]
 
 
 def write_inspection(values: Mapping[str, Any]) -> tuple[list[str], list[str], Path]:

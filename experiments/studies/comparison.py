@@ -14,6 +14,7 @@ from fedcond_app.launch.launchers import Launcher
 from fedcond_app.server.observers import Observer
 
 USUAL_METHODS = ("local", "fedavg", "finetune", "oracle", "conditional", "conditional-sketch")
+_SINCE_REVISION_2 = ("conditional-adaptive",)
 
 
 class Comparison:
@@ -28,7 +29,9 @@ class Comparison:
             out="", resume=False, method_args="", server_optimizer=self.optimizer
         )
         check_settings(shared.changed())
-        names = list(dict.fromkeys(methods or USUAL_METHODS))
+        names = list(
+            dict.fromkeys(methods or USUAL_METHODS + _SINCE_REVISION_2 * (given.revision > 1))
+        )
         arguments = read_table(given.method_args, "method-args")
         if not all(name in names and isinstance(own, dict) for name, own in arguments.items()):
             raise InputError("a comparison's method-args go by method, like {ditto = {lam = 2}}")

@@ -5,7 +5,7 @@ from flwr.app import Message, RecordDict
 
 from fedcond.errors import RunError
 from fedcond.strategies.core.method import Method
-from fedcond.strategies.core.weights import Weights, mismatch, to_record, unpack
+from fedcond.strategies.core.weights import Weights, added, mismatch, to_record, unpack
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import fit_scaling
 from fedcond_app.server.grid import ClientGrid
@@ -40,7 +40,7 @@ def survey(run: Run, grid: ClientGrid, method: Method) -> bool:
             if mismatch(own, sums or own) or not all(np.isfinite(a).all() for a in own.values()):
                 name = run.roster[reply.metadata.src_node_id].name
                 raise RunError(f"client {name} sent malformed sums before round 1")
-            sums = {name: np.asarray(sums.get(name, 0) + array) for name, array in own.items()}
+            sums = added(sums, own)
         return sums
 
     run.enter(1)

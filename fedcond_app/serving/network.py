@@ -3,11 +3,13 @@
 import io
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from flwr.app import RecordDict
 from torch import Tensor, nn
 
 from fedcond.errors import InputError, suggestion
@@ -117,28 +119,37 @@ class SavedNetwork:
 
     def new_site(self, reference: str | Path) -> ClientModel:
         """Serve a site that never took part as the method serves an unseen client."""
-        setup, folder, rounds = self._setup, self._folder, self._setup.settings.rounds
-        if not folder.weights.exists():
+        if not self._folder.weights.exists():
             raise InputError("a new site is served from the server's run folder, not from a site's")
+        setup = self._setup
         x, y = read_reference(Path(reference), setup.settings, setup.schema)
-        allow_messages()
+        if (model := self.serve(x, y)) is None:
+            raise InputError(f"found no labels in {reference}, which {setup.settings.method} needs")
+        return model
+
+    def serve(self, x: Array, y: Array | None) -> ClientModel | None:
+        setup, agreed = self._setup, self._card.agreed
         with one_thread_each():
-            store = DiskStore(folder.server_store).at(rounds, rounds + 1)
-            method = setup.method(store, len(self._card.clients), {})
-            checkpoints = Checkpoints(folder.checkpoints)
-            if setup.choice.kind.Client.personal and rounds in checkpoints.rounds():
-                method.restore(checkpoints.load(rounds).method_state)
-            served = method.serve(_NEW_SITE, to_record(read_arrays(folder.weights)))
-            content = method.message(_NEW_SITE, served, rounds).content
             if y is None:
-                if (weights := setup.unlabelled(x, content, self._card.agreed)) is None:
-                    method_name = setup.settings.method
-                    raise InputError(f"{reference} has no labels, which {method_name} needs")
-                return replace(self._model(weights, None), labelled=False)
+                blind = setup.unlabelled(x, self._served, agreed)
+                return replace(self._model(blind, None), labelled=False) if blind else None
             vector = scaled(setup.summarise(x, y), self._card.scaling) if setup.statistic else None
-            learner = setup.learner(x, y, vector, server_round=rounds)
-            weights = setup.client(learner, MemoryStore(), self._card.agreed).personalise(content)
+            learner = setup.learner(x, y, vector, server_round=setup.settings.rounds)
+            weights = setup.client(learner, MemoryStore(), agreed).personalise(self._served)
         return self._model(weights, vector, learner.steps)
+
+    @cached_property
+    def _served(self) -> RecordDict:
+        """What the method sends a client that never trained."""
+        folder, rounds = self._folder, self._setup.settings.rounds
+        allow_messages()
+        store = DiskStore(folder.server_store).at(rounds, rounds + 1)
+        method = self._setup.method(store, len(self._card.clients), {})
+        checkpoints = Checkpoints(folder.checkpoints)
+        if method.Client.personal and rounds in checkpoints.rounds():
+            method.restore(checkpoints.load(rounds).method_state)
+        content = method.serve(_NEW_SITE, to_record(read_arrays(folder.weights)))
+        return method.message(_NEW_SITE, content, rounds).content
 
     def _model(self, weights: Weights, vector: Array | None, steps: int = 0) -> ClientModel:
         module: Any = self._setup.new_model()

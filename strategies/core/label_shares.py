@@ -12,6 +12,7 @@ Array = NDArray[Any]
 
 _LEAST_SPREAD, _MOST_SPREAD = 1e-6, 0.5
 _EM_STEPS = 30
+_TEMPERATURE = 1.5  # EM takes predictions at their word, and networks are too sure of theirs
 
 
 def share_sums(counts: Array) -> Weights:
@@ -44,7 +45,7 @@ class Prior:
         """Estimate the counts by EM (Saerens et al. 2002)."""
         from scipy.special import softmax
 
-        offset = np.zeros(len(self.shares), np.float32)
+        offset, logits = np.zeros(len(self.shares), np.float32), logits / _TEMPERATURE
         for _ in range(_EM_STEPS):
             offset = self.offset(softmax(logits + offset, axis=1).sum(axis=0, dtype=np.float64))
         return offset

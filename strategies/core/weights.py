@@ -67,6 +67,10 @@ def without(names: Collection[str], weights: Weights) -> Weights:
     return {name: array for name, array in weights.items() if name not in names}
 
 
+def added(sums: Weights, more: Weights) -> Weights:
+    return {name: np.asarray(sums.get(name, 0) + array) for name, array in more.items()}
+
+
 def cast_like(array: NDArray[Any], model: NDArray[Any]) -> NDArray[Any]:
     """Give an array its model's type back, so that a counter stays a whole number."""
     return np.asarray(array if model.dtype.kind == "f" else np.rint(array), dtype=model.dtype)

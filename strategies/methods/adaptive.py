@@ -68,7 +68,7 @@ class AdaptiveClient(Client):
         if "guess" in content and learner.examples < _FEWEST_FOR_OWN_VECTOR:
             # The sketch of a handful of samples is mostly noise.
             assert learner.vector is not None
-            guess, own = self._guess(content), (learner.examples / _FEWEST_FOR_OWN_VECTOR) ** 2
+            guess, own = self._guess(content), learner.examples / _FEWEST_FOR_OWN_VECTOR
             weights[VECTOR] = guess + own * (learner.vector - guess)
         head = self._head(weights, offset) if self.params.head else solved_head.Head({})
         self.facts["head_trust"] = head.trust
@@ -132,8 +132,8 @@ class ConditionalAdaptive(ConditionalSketch):
             self._found["strength"] = np.array(prior.strength)
         if undecided:
             means = class_means.federation_means(sums)
-            shared, own = ask(Question.ERRORS, **means, **vars(prior))["errors"]
-            self._found["errors"] = np.array([shared, own]) / sums["counts"].sum()
+            errors = ask(Question.ERRORS, **means, **vars(prior))["errors"]
+            shared, own = self._found["errors"] = errors / sums["counts"].sum()
             statistic = "sketch" if own < _ERRORS_LEFT * shared else "none"
         if statistic != "none" and self.params.unlabelled:
             self._found |= prefixed("guess/", fit_guess(ask(Question.VECTORS)))
@@ -153,13 +153,12 @@ class ConditionalAdaptive(ConditionalSketch):
             offset += ", so it is near zero: clients' shares are alike" * (strength > 1000)
         if self.params.head:
             head = "is on, and each client's head_trust says how far its own data bore it out"
-        statistic = self.federation.statistic
-        sketch = f"the statistic is {statistic}, as it was set"
+        sketch = f"the statistic is {self.federation.statistic}, as it was set"
         if "errors" in self._found:
             shared, own = self._found["errors"]
             sketch = (
-                f"the sketch is {'off' if statistic == 'none' else 'on'}: on held-out samples, "
-                f"nearest class means err on {own:.1%} if they are a client's own, and on "
+                f"the sketch is {'on' if own < _ERRORS_LEFT * shared else 'off'}: on held-out "
+                f"samples, nearest class means err on {own:.1%} if they are a client's own, and on "
                 f"{shared:.1%} if they are the federation's"
             )
         return [f"the label-share offset {offset}", sketch, f"the solved head {head}"]

@@ -11,6 +11,8 @@ from flwr.app import Array
 from helpers import crash, on_training, outcome, result_in, round_of, weights_of
 
 from fedcond.errors import InputError, RunError
+from fedcond_app.config.plugins import BUILT_IN
+from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.files import read_arrays, read_json, write_arrays
 from fedcond_app.storage.store import DiskStore
@@ -46,6 +48,29 @@ def test_an_unsound_reply_is_named_and_left_out(train, method, reason):
     absent = train(method=method, mods=[on_training(crash, clients=[2], rounds=[2])])
     assert result["model_sha256"] == absent["model_sha256"]
     assert all(np.isfinite(array).all() for array in weights_of(result).values())
+
+
+@pytest.mark.parametrize("method", sorted(set(BUILT_IN["method"]) - {"pooled"}))
+def test_after_a_round_of_nan_a_client_carries_on_from_its_last_sound_state(
+    train, monkeypatch, method
+):
+    sound = TorchLearner.train
+
+    def diverging(self, weights, **options):
+        trained = sound(self, weights, **options)
+        spoilt = (self.client, self.server_round) == (2, 2)
+        return {name: array * np.float32("nan" if spoilt else 1) for name, array in trained.items()}
+
+    def absent(message, context, call):
+        if (message.metadata.message_type, context.node_id, round_of(message)) == ("train", 2, 2):
+            raise ConnectionError("gone")
+        return call(message, context)
+
+    without = train(method=method, eval_every=3, mods=[absent])
+    monkeypatch.setattr(TorchLearner, "train", diverging)
+    result = train(method=method, eval_every=3)
+    assert [(failure["round"], failure["client"]) for failure in result["failures"]] == [(2, "2")]
+    assert outcome(result)[:2] == outcome(without)[:2]
 
 
 def test_a_late_client_is_left_out(train):
@@ -184,8 +209,8 @@ def test_the_store_keeps_what_retained_checkpoints_need_and_no_more(tmp_path):
 
 
 def test_files_of_a_newer_format_are_refused(tmp_path, monkeypatch):
-    (tmp_path / "a.json").write_text(json.dumps({"format": 2}))
-    monkeypatch.setattr("fedcond_app.storage.files.FORMAT", 2)
+    (tmp_path / "a.json").write_text(json.dumps({"format": 99}))
+    monkeypatch.setattr("fedcond_app.storage.files.FORMAT", 99)
     write_arrays(tmp_path / "a.safetensors", {"a": np.zeros(1)})
     monkeypatch.undo()
     for read, name in ((read_json, "a.json"), (read_arrays, "a.safetensors")):

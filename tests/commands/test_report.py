@@ -30,12 +30,14 @@ def test_intervals_are_students():
     [
         ([0.05, 0.06, 0.055], ("ahead", 3, 0)),
         ([-0.05, -0.06, -0.055], ("behind", 0, 3)),
-        ([0.01, 0.09, 0.002], ("tie", 3, 0)),
+        ([0.01, 0.09, 0.002], ("inconclusive", 3, 0)),
+        ([-0.2, -0.44], ("inconclusive", 0, 2)),
+        ([0.001, -0.002, 0.002], ("tie", 2, 1)),
         ([0.1 + 0.2 - 0.3] * 3, ("tie", 0, 0)),
         ([0.4], ("no evidence", 1, 0)),
     ],
 )
-def test_a_difference_inside_the_noise_is_a_tie(gaps, expected):
+def test_a_tie_needs_an_interval_within_the_margin(gaps, expected):
     found = paired(np.array(gaps))
     assert (found["verdict"], found["wins"], found["losses"]) == expected
 

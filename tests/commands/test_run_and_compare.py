@@ -24,7 +24,7 @@ def test_run_prints_a_table_and_fills_its_folder(tmp_path):
     done = command("run", *pairs(SMALL), "eval-every=2", "tensorboard=true")
     (folder,) = (tmp_path / "runs").iterdir()
     result, metrics = result_in(folder), pd.read_csv(folder / "metrics.csv")
-    assert (result["format"], result["status"], done.stderr) == (1, "completed", "")
+    assert (result["format"], result["status"], done.stderr) == (2, "completed", "")
     assert (result["config"]["shift"], result["config"]["server-optimizer"]) == ("label", "adam")
     seen = [client["accuracy"] for client in result["clients"] if client["seen"]]
     assert result["summary"]["accuracy"] == pytest.approx(sum(seen) / 4)
@@ -90,9 +90,8 @@ def test_compare_is_fair_by_default(tmp_path, capsys):
     assert invoke("compare", *pairs(SMALL), "--seeds", 2, "--out", "both") == 0
     folder = StudyFolder(tmp_path / "both")
     results = folder.by_method(folder.trials())
-    assert {"local", "finetune", "fedavg", "conditional", "conditional-sketch", "oracle"} == set(
-        results
-    )
+    ours = {"conditional", "conditional-sketch", "conditional-adaptive"}
+    assert set(results) == {"local", "finetune", "fedavg", "oracle", *ours}
     assert {runs[1]["server_optimizer"] for runs in results.values()} == {"adam", None}
     assert [run["config"]["seed"] for run in results["fedavg"]] == [0, 1]
     assert "adam (ignored by local)" in capsys.readouterr().out

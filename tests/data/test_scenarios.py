@@ -11,6 +11,8 @@ from fedcond.partitions.scenarios.dealing import Cluster, Request, deal, pools
 from fedcond.partitions.spill import spill, unspill
 from fedcond.partitions.splits import hold_out, task_rows
 from fedcond_app.config import plugins
+from fedcond_app.config.settings import Settings
+from fedcond_app.data.simulation import simulate
 
 SHIFTS = list(plugins.BUILT_IN["shift"])
 
@@ -282,3 +284,34 @@ def test_a_spilled_population_is_the_same(tmp_path, shift, changes):
         for name, value in vars(original).items():
             own = getattr(ours, name)
             assert np.array_equal(own, value) if isinstance(value, np.ndarray) else own == value
+
+
+@given(seed=st.integers(0, 2**32), each=st.sampled_from([2, 4]))
+def test_groups_of_one_class_each_are_held_out_evenly(seed, each):
+    rng = np.random.default_rng(seed)
+    groups = np.repeat(np.arange(6 * each), rng.integers(6, 10, 6 * each))
+    labels = groups % 6
+    kept, held = hold_out(labels, groups, 0.5, rng)
+    assert not set(groups[kept]) & set(groups[held])
+    assert np.bincount(np.unique(groups[held]) % 6, minlength=6).tolist() == [each // 2] * 6
+
+
+def test_novel_permutations_are_new_and_leave_the_training_clients_as_they_were():
+    usual = {"shift": "permutation", "unseen_clients": 3}
+    _, before = simulate(Settings(**usual))
+    decided, novel = simulate(Settings(**usual, shift_args="novel = true"))
+    assert [s.relabel for s in novel.shares[:10]] == [s.relabel for s in before.shares[:10]]
+    assert len({share.relabel for share in novel.shares}) == 2 + 3
+    assert (decided.clusters, [share.cluster for share in novel.shares[10:]]) == (2, [2, 3, 4])
+    with pytest.raises(InputError, match="novel takes 2"):
+        simulate(Settings(dataset="fedcal", shift="permutation", shift_args="novel = true"))
+
+
+def test_natural_clients_can_be_drawn_and_counted_off():
+    np.savez("data.npz", x=np.zeros((200, 1)), y=np.arange(200) % 2, client=np.arange(200) // 10)
+    arguments = {"dataset": "data.npz", "shift_args": "only = 8, unseen-every = 4"}
+    first, second = (simulate(Settings(**arguments, seed=seed))[1] for seed in (0, 1))
+    names = sorted((share.name for share in first.shares), key=int)
+    assert [share.name for share in first.shares] == [share.name for share in second.shares]
+    assert [share.name for share in first.shares if not share.seen] == [names[3], names[7]]
+    assert (len(names), first.facts) == (8, {"clients_left_out": 12})

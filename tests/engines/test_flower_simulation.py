@@ -35,10 +35,17 @@ def packets_with_no_route():
 
 
 def test_one_seed_gives_the_same_bits_on_1_and_2_workers_and_under_a_bare_flwr_run(train, scratch):
-    settings = {"method": "conditional-sketch", "clients": 40, "rounds": 2, "fraction_train": 0.9}
+    settings = {
+        "method": "conditional-adaptive",
+        "shift": "permutation",
+        "clients": 40,
+        "rounds": 2,
+    }
+    settings["fraction_train"] = 0.9
     config = " ".join(f"{key.replace('_', '-')}={value!r}" for key, value in settings.items())
     log = bare_flwr_run(ROOT, scratch, "--run-config", f'{config} out="{scratch}/run"')
-    assert "conditional-sketch" in log
+    assert "conditional-adaptive" in log
+    assert result_in(scratch / "run")["config"]["statistic"] == "sketch"
     settings |= {"model": "cnn", "lr": 0.01, "samples_per_client": 0}
     one, two = (outcome(train(**settings, workers=workers)) for workers in (1, 2))
     assert one == two == outcome(result_in(scratch / "run"))

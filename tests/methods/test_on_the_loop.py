@@ -119,7 +119,8 @@ def test_bytes_are_those_that_move(train):
     ("method", "steps"),
     [
         *[(m, 0) for m in ("conditional", "fedavg", "oracle", "ifca", "pooled", "calibrated")],
-        *[(m, 10) for m in ("finetune", "fedper", "fedbabu", "ditto")],
+        ("finetune", 20),
+        *[(m, 10) for m in ("fedper", "fedbabu", "ditto")],
         *[(m, 2) for m in ("gossip", "dac", "relevance")],
         ("local", 6),
     ],

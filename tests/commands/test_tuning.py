@@ -1,0 +1,129 @@
+"""Tuning that cannot cheat, and comparisons that say what they ran and what they lack."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from files import digit_images
+from helpers import SMALL, invoke, result_in
+
+from fedcond.errors import InputError
+from fedcond.experiments.studies.on_ray import run_trial
+from fedcond.experiments.studies.plan import Sweep, plan, plan_tuning, read_sweep
+from fedcond.experiments.studies.sweep import Placement
+from fedcond_app.config.base import inline_toml
+from fedcond_app.config.settings import Settings
+from fedcond_app.data.simulation import simulate
+from fedcond_app.launch.launchers import launcher_for
+from fedcond_app.server.table import as_text, result_table
+
+RATES = [{"lr": 1e-6}, {"lr": 0.05}, {"lr": 1e30}]
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    """Run the sweep command with its trials in this process."""
+
+    def here(_, trials, resources):
+        return ((t, run_trial(t.settings, launcher_for("inprocess", 1))) for t in trials)
+
+    def run(out, **entries):
+        Path("sweep.toml").write_text(
+            "".join(f"{k} = {inline_toml(v)}\n" for k, v in entries.items())
+        )
+        invoke("sweep", "sweep.toml", "--out", out)
+        return json.loads(Path(out, "study.json").read_text())
+
+    monkeypatch.setattr(Placement, "outcomes", here)
+    return run
+
+
+def test_a_sweep_chooses_on_validation_data_whatever_the_test_labels_are(sweep, capsys):
+    images, labels = digit_images()
+    studies = []
+    for name, shift in (("true", 0), ("false", 1)):
+        tests = {"x_test": images[400:500], "y_test": (labels[400:500] + shift) % 10}
+        np.savez("data.npz", x_train=images[:400], y_train=labels[:400], **tests)
+        settings = SMALL | {"dataset": "data.npz", "shift": "iid"}
+        studies.append(
+            sweep(name, settings=settings, methods=[{"method": "fedavg", "tune": RATES}])
+        )
+    assert studies[0]["tuning"] == studies[1]["tuning"]
+    slow, good, diverged = studies[0]["tuning"]
+    assert [own["chosen"] for own in (slow, good, diverged)] == [False, True, False]
+    assert diverged["validation_accuracy"] is None
+    (trial,) = studies[0]["trials"]
+    config = result_in(f"true/trials/{trial['id']}")["config"]
+    assert (config["lr"], config["seed"], config["score-on"]) == (0.05, 0, "test")
+    assert "fedavg chose {lr = 0.05}" in capsys.readouterr().out
+    invoke("report", "true")
+    assert pd.read_csv("true/report/tables/tuning.csv")["chosen"].tolist() == [False, True, False]
+
+
+def test_a_tuning_run_holds_no_test_row():
+    whole, tuning = (simulate(Settings(score_on=on))[1] for on in ("test", "validation"))
+    for share, part in zip(whole.shares, tuning.shares, strict=True):
+        assert sorted([*part.train, *part.test]) == sorted(share.train)
+        assert len(part.test) == round(0.2 * len(share.train))
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        ({"methods": [{"tune": RATES}, {"method": "local", "tune": RATES[:2]}]}, "one budget"),
+        ({"methods": [{"tune": RATES}], "seeds": 2, "tuning_seeds": [1]}, "seed 1 is reported"),
+        ({"methods": [{"tune": [{"rounds": 99}]}]}, "rounds decides the data or the budget"),
+        ({"methods": [{"tune": [{"score_on": "test"}]}]}, "score-on decides"),
+        ({"methods": [{"tune": {"lr": [1, 2]}}]}, "tune is a list"),
+    ],
+)
+def test_unfair_tuning_is_refused(entries, cause):
+    with pytest.raises(InputError, match=cause):
+        plan_tuning(Sweep(**entries))
+
+
+def test_cases_and_methods_are_named_by_what_they_run():
+    trials = plan(read_sweep("sparsity"), {"clients": "5", "method-args": "", "rounds": "2"})
+    assert all("clients=5" in trial.case and "0 clients" not in trial.case for trial in trials)
+    assert "ditto method-args=" in {trial.method for trial in trials}
+    assert "label, 100 clients" in {t.case for t in plan(read_sweep("sparsity"), {"rounds": "2"})}
+    assert {trial.case for trial in plan(Sweep(grid={"lr": [1, 2]}), {"lr": "3"})} == {"lr=3"}
+
+
+def test_every_table_says_how_many_clients_are_missing(train):
+    def absent(message, context, call):
+        if message.metadata.message_type == "evaluate" and context.node_id < 2:
+            raise ConnectionError("gone")
+        return call(message, context)
+
+    result = train(mods=[absent], eval_every=3)
+    assert result["summary"]["missing_clients"] == 2
+    assert "2 of 6 clients failed the last evaluation" in result["notes"][-1]
+    assert "2 client(s) missing" in as_text(result_table({"conditional": [result]}))
+    invoke("report", folder := Path(result["config"]["out"]))
+    page = (folder / "report" / "index.html").read_text()
+    assert all(words in page for words in ("2 client(s) failed", "2 replies", "missing clients"))
+
+
+def test_dirichlet_has_several_unseen_clients_and_a_mean_by_size(train):
+    result = train(shift="dirichlet", method="fedavg")
+    seen = [client for client in result["clients"] if client["seen"]]
+    by_size = np.average([c["accuracy"] for c in seen], weights=[c["train_examples"] for c in seen])
+    assert len(result["clients"]) - len(seen) == 5
+    assert result["summary"]["weighted_accuracy"] == pytest.approx(by_size)
+    assert by_size != pytest.approx(result["summary"]["accuracy"])
+    for values, unseen in (({"revision": 1}, 1), ({"samples_per_client": 110}, 3)):
+        assert simulate(Settings(shift="dirichlet", **values))[0].unseen_clients == unseen
+
+
+def test_no_rival_is_handicapped_by_its_defaults(train):
+    skewed = {"shift": "dirichlet", "shift_args": "alpha = 0.1", "clients": 10, "rounds": 20}
+    skewed |= {"samples_per_client": 0, "eval_every": 20, "server_optimizer": "adam", "lr": 0.01}
+    ditto, earlier = (train(method="ditto", method_args=a, **skewed) for a in ("", "lam = 0.1"))
+    assert ditto["summary"]["accuracy"] > earlier["summary"]["accuracy"]
+    demo = {"model": "cnn-small", "clients": 10, "samples_per_client": 0, "rounds": 20}
+    demo |= {"eval_every": 20, "server_optimizer": "adam"}
+    tuned, plain = (train(method=m, **demo)["summary"]["accuracy"] for m in ("finetune", "fedavg"))
+    assert tuned > plain

@@ -1,0 +1,181 @@
+"""`conditional-adaptive` on the real round loop, and in `predict` and `export`."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from files import digit_images, write_images, write_site_table
+from helpers import invoke, on_training, weights_of
+
+import fedcond
+from fedcond.errors import InputError
+from fedcond_app.config.plugins import BUILT_IN
+from fedcond_app.config.settings import Settings
+from fedcond_app.data.simulation import simulate
+from fedcond_app.storage.files import read_arrays
+
+ADAPTIVE = {"method": "conditional-adaptive"}
+NOVEL = {
+    "shift": "permutation",
+    "shift_args": "novel = true",
+    "samples_per_client": 150,
+    "rounds": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("shift", "statistic", "words"),
+    [
+        ("iid", "none", ["near zero", "sketch is off"]),
+        ("label", "none", ["sample(s)", "sketch is off"]),
+        ("permutation", "sketch", ["near zero", "sketch is on"]),
+    ],
+)
+def test_parts_fall_away_where_clients_do_not_differ_and_the_run_says_so(
+    train, shift, statistic, words
+):
+    result = train(**ADAPTIVE, shift=shift, samples_per_client=150, rounds=1)
+    assert result["config"]["statistic"] == statistic
+    assert ("head.shaping" in weights_of(result)) == (statistic == "sketch")
+    assert all(word in note for word, note in zip(words, result["notes"], strict=False))
+    assert ("near zero" in result["notes"][0]) == (shift != "label")
+
+
+@pytest.mark.parametrize(
+    ("statistic", "twin"), [("none", "fedavg"), ("sketch", "conditional-sketch")]
+)
+def test_with_its_other_parts_switched_off_it_is_a_method_that_exists(train, statistic, twin):
+    off = "offset = false, head = false, unlabelled = false"
+    ours = train(**ADAPTIVE, statistic=statistic, method_args=off)
+    theirs = train(method=twin, server_optimizer="adam")
+    assert ours["model_sha256"] == theirs["model_sha256"]
+    for key in ("accuracy", "unseen_accuracy", "bytes_up", "bytes_down"):
+        assert ours["summary"][key] == theirs["summary"][key]
+    with_offset = train(**ADAPTIVE, statistic=statistic, method_args="head = false")
+    assert with_offset["model_sha256"] != theirs["model_sha256"]
+
+
+def test_without_the_sketch_each_rounds_messages_are_fedavgs(train):
+    def forms(**values):
+        seen = []
+
+        def note(message, context, call):
+            reply = call(message, context)
+            if message.metadata.message_type == "train":
+                records = (*message.content.values(), *reply.content.values())
+                seen.append([{n: getattr(v, "shape", ()) for n, v in r.items()} for r in records])
+            return reply
+
+        train(mods=[note], **values)
+        return seen
+
+    assert forms(**ADAPTIVE, statistic="none") == forms(method="fedavg") != []
+
+
+def test_a_novel_permutation_is_served_without_a_step_where_the_sketch_fails(train):
+    ours, sketch = (
+        train(**NOVEL, method=m)["summary"] for m in (*ADAPTIVE.values(), "conditional-sketch")
+    )
+    assert sketch["unseen_accuracy"] < 0.4 < 0.85 < ours["unseen_accuracy"]
+    assert ours["unseen_steps"] == 0
+    assert ours["unlabelled_accuracy"] < 0.4
+    assert sketch["unlabelled_accuracy"] is None
+
+
+def test_a_site_without_labels_gains_from_its_shares_and_finds_its_angle(train):
+    for values in ({"shift": "label"}, {"shift": "rotation", "statistic": "sketch"}):
+        values |= {"samples_per_client": 150, "rounds": 8, "server_optimizer": "adam"}
+        ours = train(**ADAPTIVE, **values)["summary"]
+        plain = train(**values | {"method": "fedavg", "statistic": "none"})["summary"]
+        assert plain["unlabelled_accuracy"] == plain["unseen_accuracy"]
+        assert ours["unlabelled_accuracy"] > plain["unseen_accuracy"] + 0.02
+
+
+@pytest.mark.parametrize("method", BUILT_IN["method"])
+def test_no_test_label_has_any_effect_on_a_model(train, method):
+    images, labels = digit_images()
+    owners, results = np.arange(240) % 4, []
+    labels = (labels[:240] + owners % 2) % 10
+    for tests in (labels[160:], (labels[160:] + 3) % 10):
+        parts = {"x_train": images[:160], "y_train": labels[:160], "client_train": owners[:160]}
+        np.savez(
+            "data.npz", **parts, x_test=images[160:240], y_test=tests, client_test=owners[160:]
+        )
+        results.append(
+            train(method=method, dataset="data.npz", unseen_clients=1, rounds=2, eval_every=2)
+        )
+    first, second = (
+        [r["model_sha256"], *(c.get("model_sha256") for c in r["clients"])] for r in results
+    )
+    assert first == second
+    assert results[0]["summary"]["accuracy"] != results[1]["summary"]["accuracy"]
+
+
+def test_a_client_that_misses_the_survey_still_trains(train):
+    def deaf(message, context, call):
+        if (message.metadata.message_type, context.node_id) == ("query.survey", 1):
+            raise ConnectionError("not yet up")
+        return call(message, context)
+
+    trained = set()
+    noting = on_training(lambda reply: trained.add(reply.metadata.src_node_id))
+    result = train(**ADAPTIVE, mods=[deaf, noting])
+    assert {failure["client"] for failure in result["failures"]} == {"1"}
+    assert (trained, result["summary"]["missing_clients"]) == ({0, 1, 2, 3}, 0)
+
+
+@pytest.mark.parametrize("head", ["true", '"linear"'])
+def test_predict_and_export_give_what_the_run_scored(train, head):
+    result = train(**ADAPTIVE, **NOVEL, method_args=f"head = {head}")
+    _, population = simulate(Settings.parse(result["config"]))
+    run, entry = fedcond.Result(result["config"]["out"]), result["clients"][5]
+    own, test = population.train(5), population.test(5)
+    np.savez("labelled.npz", x=own.x, y=own.y)
+    np.savez("bare.npz", x=own.x)
+    models = run.model(5), run.model(reference="labelled.npz"), run.model(reference="bare.npz")
+    scores = [np.mean(model.probabilities(test.x).argmax(axis=1) == test.y) for model in models]
+    assert scores == [entry["accuracy"], entry["accuracy"], entry["unlabelled_accuracy"]]
+    invoke("export", run.folder, "--reference", "labelled.npz", "--out", "site.pt2")
+    exported = torch.export.load("site.pt2").module()(torch.tensor(test.x)).detach()
+    np.testing.assert_allclose(exported, models[0].probabilities(test.x), atol=1e-5)
+    stored = read_arrays(run.folder / "models" / f"{entry['model_sha256']}.safetensors")
+    assert ("own/samples" in stored) == (head == "true")
+
+
+@pytest.mark.parametrize("count", [1, 2, 9, 1_000_000])
+def test_a_new_site_may_hold_one_sample_or_a_million_and_lack_a_class(train, count):
+    rng = np.random.default_rng(0)
+    x, owners = rng.normal(size=(400, 2)), np.arange(400) % 4
+    y = np.where(x[:, 1] > 1, 2, (x[:, 0] > 0) ^ (owners % 2))
+    np.savez("data.npz", x=x, y=y, client=owners)
+    result = train(**ADAPTIVE, dataset="data.npz", samples_per_client=0, rounds=10)
+    assert result["config"]["statistic"] == "sketch"
+    new = rng.normal(size=(count, 2)) - [0, 2]
+    np.savez("new.npz", x=new, y=(new[:, 0] > 0).astype(int))
+    model = fedcond.Result(result["config"]["out"]).model(reference="new.npz")
+    chances = model.probabilities(rows := rng.normal(size=(200, 2)) - [0, 2])
+    assert chances.sum(axis=1) == pytest.approx(1, abs=1e-5)
+    assert np.mean(chances.argmax(axis=1) == (rows[:, 0] > 0)) > (0.97 if count > 9 else 0.4)
+
+
+def test_unlabelled_references_are_told_from_labelled_ones(train, tmp_path, capsys):
+    for site in range(2):
+        write_site_table(tmp_path / "sites" / f"s{site}.csv", site)
+    rows = pd.read_csv(write_site_table(tmp_path / "new.csv", 0))
+    rows.drop(columns="label").to_csv("bare.csv", index=False)
+    rows.assign(label="").to_csv("blank.csv", index=False)
+    run = train(**ADAPTIVE, dataset="sites/")["config"]["out"]
+    for name in ("new", "bare", "blank"):
+        invoke("predict", run, "bare.csv", "--reference", f"{name}.csv", "--out", f"{name}.out")
+        assert ("Found no labels" in capsys.readouterr().out) == (name != "new")
+    assert Path("bare.out").read_text() == Path("blank.out").read_text()
+    with pytest.raises(InputError, match=r"no labels in bare\.csv, which local needs"):
+        fedcond.Result(train(method="local", dataset="sites/")["config"]["out"]).model(
+            reference="bare.csv"
+        )
+
+    images, _ = digit_images()
+    write_images(tmp_path, images[:12], ["loose"] * 12)
+    assert not fedcond.Result(train(**ADAPTIVE)["config"]["out"]).model(reference="loose").labelled
