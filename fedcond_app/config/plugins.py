@@ -36,6 +36,10 @@ _METHODS = {
     "fedbabu": "fedbabu:FedBabu",
     "calibrated": "calibrated:Calibrated",
     "relevance": "relevance:Relevance",
+    "pfedfda": "pfedfda:PFedFda",
+    "knn-per": "knn_per:KnnPer",
+    "fedrod": "fedrod:FedRod",
+    "flux": "flux:Flux",
 }
 _CLUSTERED = "iid label subclass rotation semantic permutation domain combined"
 BUILT_IN: dict[Kind, dict[str, str]] = {
