@@ -6,7 +6,7 @@ from fedcond.strategies.core.label_shares import Array
 from fedcond.strategies.core.weights import Weights
 
 _SIZE = 32
-_RIDGE = 10.0  # times the sampling noise in a client's means
+_DOUBT = 10.0
 
 
 def guess_sums(rows: Array, vector: Array) -> Weights:
@@ -26,8 +26,10 @@ def fit_guess(total: Weights) -> Weights:
     mean = {name: array / total["clients"] for name, array in total.items()}
     centre, usual = mean["descriptor"], mean["vector"]
     covariance = mean["descriptor_squares"] - np.outer(centre, centre)
-    ridge = (_RIDGE * float(mean["noise"]) or 1.0) * np.eye(len(centre))
-    slopes = np.linalg.solve(covariance + ridge, mean["products"] - np.outer(centre, usual))
+    noise, (spreads, axes) = float(mean["noise"]) or 1.0, np.linalg.eigh(covariance)
+    # No direction of pure sampling noise holds more than all of it, so those above are real.
+    ridged = spreads + np.where(spreads > noise, noise, _DOUBT * noise)
+    slopes = axes / ridged @ axes.T @ (mean["products"] - np.outer(centre, usual))
     return {"slopes": slopes, "intercept": usual - centre @ slopes}
 
 

@@ -86,7 +86,7 @@ def test_a_novel_permutation_is_served_without_a_step_where_the_sketch_fails(tra
 
 def test_a_site_without_labels_gains_from_its_shares_and_finds_its_angle(train):
     for values in ({"shift": "label"}, {"shift": "rotation", "statistic": "sketch"}):
-        values |= {"samples_per_client": 150, "rounds": 8, "server_optimizer": "adam"}
+        values |= {"clients": 10, "samples_per_client": 0, "rounds": 15, "server_optimizer": "adam"}
         ours = train(**ADAPTIVE, **values)["summary"]
         plain = train(**values | {"method": "fedavg", "statistic": "none"})["summary"]
         assert plain["unlabelled_accuracy"] == plain["unseen_accuracy"]

@@ -152,12 +152,17 @@ def test_nothing_is_solved_from_one_class_or_from_equal_features(features, label
     assert (head.arrays, head.trust) == ({}, 0)
 
 
-def test_the_guessed_vector_is_a_ridge_regression_over_clients():
+@pytest.mark.parametrize(("apart", "doubt"), [(0.0, 10), (50.0, 1)])
+def test_the_guessed_vector_is_a_ridge_regression_that_doubts_what_noise_explains(apart, doubt):
     rng = np.random.default_rng(0)
-    clients = [rng.normal(rng.normal(size=2), 1, (40, 2)) for _ in range(7)]
+    clients = [
+        rng.normal(apart * rng.normal(), 1 + apart * rng.random(), (40, 1)) for _ in range(7)
+    ]
+    if not apart:
+        clients = [clients[0] * rng.uniform(0.95, 1.05) + rng.normal(0, 0.05) for _ in clients]
     vectors = rng.normal(size=(6, 3))
     fitted = fit_guess(reduce(added, map(guess_sums, clients, vectors)))
-    moments = np.array([[*rows.mean(axis=0), *rows.std(axis=0)] for rows in clients])
-    noise = sum(rows.var(axis=0).sum() / 40 for rows in clients[:6])
-    expected = Ridge(alpha=10 * noise).fit(moments[:6], vectors).predict(moments[6:])[0]
+    moments = np.array([[rows.mean(), rows.std()] for rows in clients])
+    noise = sum(rows.var() / 40 for rows in clients[:6])
+    expected = Ridge(alpha=doubt * noise).fit(moments[:6], vectors).predict(moments[6:])[0]
     assert guess_vector(clients[6], fitted) == pytest.approx(expected, abs=1e-6)

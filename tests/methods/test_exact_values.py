@@ -109,8 +109,9 @@ def test_pooled_trains_on_all_samples_at_once():
 
 
 def test_finetune_trains_a_copy():
-    toys = Toys(Finetune, PAIR, epochs=2)
+    toys = Toys(Finetune, PAIR, epochs=2, lr_scale=1)
     assert (toys.personal(0)[0], toys.personal(1)[0]) == (2.125, 5.125)
+    assert Toys(Finetune, PAIR).personal(1)[0] == pytest.approx(6 - 3.5 * 0.9**10)
     assert values(toys.server) == [2.5] * 3
 
 
