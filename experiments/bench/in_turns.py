@@ -55,7 +55,7 @@ def serving_seconds(settings: Settings, methods: Sequence[Mapping[str, Any]]) ->
         seconds = np.zeros((len(population.shares), len(methods)))
         for client, samples in enumerate(map(population.train, range(len(seconds)))):
             x, y = card.data_schema.inputs(samples), card.data_schema.labels(samples)
-            for place in np.roll(np.arange(len(methods)), client):
+            for place in np.roll(np.arange(len(methods)), client).tolist():
                 started = time.perf_counter()
                 runs[place].serve(x, y)
                 seconds[client, place] = time.perf_counter() - started

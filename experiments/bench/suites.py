@@ -92,7 +92,7 @@ class Bench:
         )
         runs = {
             name: partial(self.arena.ours, self.settings.replacing(**own))
-            for name, own in ({"fedavg": {}} | ours).items()
+            for name, own in ({"fedavg": {"method": "fedavg"}} | ours).items()
         }
         took = self._medians(runs)
         for place, name in enumerate(ours, 1):

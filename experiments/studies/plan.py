@@ -45,7 +45,7 @@ class Case(BaseModel, extra="allow"):
     name: str = ""
     methods: Methods | None = None
     seeds: Seeds | None = None
-    tuning_seeds: SeedList | None = Field(None, validation_alias=_TUNING_SEEDS)
+    tuning_seeds: SeedList | None = Field(default=None, validation_alias=_TUNING_SEEDS)
     grid: Grid = {}
 
 

@@ -1,7 +1,6 @@
 """What a client does with a network: train it, or make it its own and score it."""
 
 import threading
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -131,7 +130,7 @@ class NetworkRunner:
         task, outputs = self._setup.task, predict_logits(model, x)
         parts = [owners == owner for owner in np.unique(owners) if owner != state.index]
         each = [task.metrics(task.sums(outputs[rows], y[rows]))[task.headline] for rows in parts]
-        return {f"others_{task.headline}": fmean(each)} if each else {}
+        return {f"others_{task.headline}": float(np.mean(each))} if each else {}
 
     def _draw_probe(self, population: Population) -> tuple[torch.Tensor, Array, Array]:
         """A few test samples from each of a few training clients, with their labels and owners."""

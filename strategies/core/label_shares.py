@@ -39,7 +39,7 @@ class Prior:
     def offset(self, counts: Array) -> Array:
         """Return what moves logits from the federation's shares to those of these counts."""
         own = (counts + self.strength * self.shares) / (counts.sum() + self.strength)
-        return np.log(own / self.shares).astype(np.float32)
+        return np.asarray(np.log(own / self.shares), np.float32)
 
     def offset_without_labels(self, logits: Array) -> Array:
         """Estimate the counts by EM (Saerens et al. 2002)."""

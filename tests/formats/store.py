@@ -45,11 +45,20 @@ def store():
     tables = {"dataset": "ill.csv", "client-column": "site", "rounds": 2, "model": "mlp"}
     fedcond.run(tables, method="conditional-sketch", model_args="{hidden = 4}", out="table")
     fedcond.compare(tables, methods=["local", "fedavg"], model="logistic", out="comparison")
+    fedcond.run(
+        tables,
+        method="conditional-adaptive",
+        statistic="sketch",
+        model_args="{hidden = 4}",
+        out="adaptive",
+    )
+    table.to_csv("bare.csv", index=False)
     trees = ("dataset=wear.csv", "client-column=site", "trees=2", "methods=stacking")
     for command in (
         ("ensemble", *trees, "--out", "ensemble"),
         ("predict", "ditto", *DIGITS, "--out", "ditto.csv"),
         ("predict", "table", "ill.csv", "--reference", "ill.csv", "--out", "table.csv"),
+        ("predict", "adaptive", "ill.csv", "--reference", "bare.csv", "--out", "adaptive.csv"),
         ("predict", "ensemble", "wear.csv", "--out", "ensemble.csv"),
     ):
         app(command, standalone_mode=False)
