@@ -29,7 +29,7 @@ def signature(name: str, function: Any) -> str:
         if p.name not in ("self", "cls")
     ]
     text = str(own.replace(parameters=bare, return_annotation=own.empty))
-    return name + re.sub(r"=<[^>]*>", "=...", text)
+    return name + re.sub(r"=<[^>]*>", "=...", text).replace("'", '"')
 
 
 def members(kind: type) -> Iterator[str]:

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import tempfile
@@ -12,6 +13,10 @@ from fedcond_app.launch.processes import Processes
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of PyTorch's objects
 
 
 @pytest.fixture(autouse=True)

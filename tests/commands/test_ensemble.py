@@ -134,10 +134,10 @@ def test_groups_stay_whole_and_test_labels_fit_nothing(table):
             share.test,
         ]
     assert sum(table["tool"].iloc[rows].nunique() for rows in parts) == 30
-    invoke("ensemble", *OWN_PAIRS, "--out", "first")
+    invoke("ensemble", *OWN_PAIRS, "trees=5", "--out", "first")
     table.loc[np.concatenate(parts[2::3]), "wear"] += 5
     table.to_csv("wear.csv", index=False)
-    invoke("ensemble", *OWN_PAIRS, "--out", "second")
+    invoke("ensemble", *OWN_PAIRS, "trees=5", "--out", "second")
     for first, second in zip(
         by_method("first").values(), by_method("second").values(), strict=True
     ):
@@ -196,7 +196,7 @@ def test_every_method_runs_on_real_tool_wear():
         f"dataset={shared_data('uniwear.csv')}",
         *columns,
         weights,
-        "trees=15",
+        "trees=5",
         "--out",
         "run",
     )

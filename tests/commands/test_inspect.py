@@ -9,10 +9,11 @@ from helpers import invoke
 
 @pytest.mark.parametrize(("statistic", "warns"), [("eigenvalues", True), ("sketch", False)])
 def test_it_warns_when_the_statistic_cannot_see_the_shift(capsys, statistic, warns):
-    invoke("inspect", "shift=permutation", f"statistic={statistic}", "--out", "look")
+    invoke("inspect", "shift=permutation", "clients=4", f"statistic={statistic}", "--out", "look")
     found = json.loads(Path("look/inspection.json").read_text())
     assert found["separation"]["sketch"]["nearest_in_own_cluster"] == 1
     assert ("try statistic=sketch" in capsys.readouterr().err) == warns == bool(found["warnings"])
+    assert "sketch is on" in found["conditional_adaptive"][1]
     assert Path("look/index.html").read_text().count("data:image/png") == 4
 
 

@@ -32,7 +32,10 @@ print(json.dumps(scores))
 
 
 def test_in_a_new_process_every_clients_model_scores_what_the_result_says(train):
-    results = [train(method=method, shift="rotation") for method in BUILT_IN["method"]]
+    results = [
+        train(method=method, shift="rotation", clients=2, eval_every=3)
+        for method in BUILT_IN["method"]
+    ]
     results.append(train(statistic_scaling="federated", model="cnn-small"))
     expected = {
         r["config"]["out"]: [client["accuracy"] for client in r["clients"]] for r in results
@@ -43,7 +46,7 @@ def test_in_a_new_process_every_clients_model_scores_what_the_result_says(train)
 
 @pytest.mark.parametrize("method", BUILT_IN["method"])
 def test_every_method_serves_a_new_site(train, tmp_path, method):
-    result = train(method=method, rounds=10, server_optimizer="adam")
+    result = train(method=method, rounds=10, eval_every=10, server_optimizer="adam")
     _, population = simulate(Settings.parse(result["config"]))
     reference, test = population.train(5), population.test(5)
     np.savez(tmp_path / "site.npz", x=reference.x, y=reference.y)

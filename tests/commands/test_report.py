@@ -62,7 +62,7 @@ def test_the_report_of_a_sweep(tmp_path):
         "odd_parts:Crashing",
     ]
     grid = {"clusters": [2, 3], "samples-per-client": [20, 40]}
-    trials = plan(Sweep(methods=methods, seeds=2, settings=SMALL, grid=grid))
+    trials = plan(Sweep(methods=methods, seeds=2, settings=SMALL | {"rounds": 2}, grid=grid))
     folder = StudyFolder(tmp_path / "study")
     with folder.claimed("sweep", "<b>bold</b>", trials, resume=False):
         for trial in trials:

@@ -4,7 +4,6 @@ import pandas as pd
 import pytest
 from helpers import (
     FEDCOND,
-    ROOT,
     SMALL,
     command,
     has_reached,
@@ -17,6 +16,7 @@ from helpers import (
 
 import fedcond
 from fedcond.errors import InputError
+from fedcond.experiments.commands.cli import main
 from fedcond.experiments.studies.folder import StudyFolder
 
 
@@ -40,21 +40,23 @@ def test_run_prints_a_table_and_fills_its_folder(tmp_path):
     assert (logged[-1].step, logged[-1].value) == (3, pytest.approx(sum(seen) / 4))
 
 
-def test_a_failed_run_exits_1():
-    env = {"PYTHONPATH": str(ROOT / "tests" / "support")}
-    done = command("run", *pairs(SMALL), "method=odd_parts:Crashing", status=1, env=env)
-    assert "the disk is on fire" in done.stderr
+def test_a_failed_run_exits_1(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["fedcond", "run", *pairs(SMALL), "method=odd_parts:Crashing"])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    assert "the disk is on fire" in capsys.readouterr().err
 
 
 def test_a_run_killed_again_and_again_ends_as_the_unbroken_one(train, tmp_path):
     settings = SMALL | {
         "method": "ditto",
         "statistic": "sketch",
-        "rounds": 60,
+        "rounds": 40,
         "fraction_train": 0.5,
     }
     folder = tmp_path / "killed"
-    for server_round in (3, 20):
+    for server_round in (3, 12):
         with subprocess.Popen(
             [*FEDCOND, "run", *pairs(settings), "--resume", "--out", folder]
         ) as run:

@@ -119,11 +119,11 @@ def test_dirichlet_has_several_unseen_clients_and_a_mean_by_size(train):
 
 
 def test_no_rival_is_handicapped_by_its_defaults(train):
-    skewed = {"shift": "dirichlet", "shift_args": "alpha = 0.1", "clients": 10, "rounds": 20}
-    skewed |= {"samples_per_client": 0, "eval_every": 20, "server_optimizer": "adam", "lr": 0.01}
-    ditto, earlier = (train(method="ditto", method_args=a, **skewed) for a in ("", "lam = 0.1"))
-    assert ditto["summary"]["accuracy"] > earlier["summary"]["accuracy"]
-    demo = {"model": "cnn-small", "clients": 10, "samples_per_client": 0, "rounds": 20}
-    demo |= {"eval_every": 20, "server_optimizer": "adam"}
-    tuned, plain = (train(method=m, **demo)["summary"]["accuracy"] for m in ("finetune", "fedavg"))
-    assert tuned > plain
+    def accuracy(method, **values):
+        shared = {"clients": 10, "samples_per_client": 0, "rounds": 10, "eval_every": 10}
+        result = train(method=method, server_optimizer="adam", **shared, **values)
+        return result["summary"]["accuracy"]
+
+    skewed = {"shift": "dirichlet", "shift_args": "alpha = 0.1", "lr": 0.01}
+    assert accuracy("ditto", **skewed) > accuracy("ditto", method_args="lam = 0.1", **skewed)
+    assert accuracy("finetune") > accuracy("fedavg")

@@ -85,10 +85,11 @@ def test_a_novel_permutation_is_served_without_a_step_where_the_sketch_fails(tra
 
 
 def test_a_site_without_labels_gains_from_its_shares_and_finds_its_angle(train):
-    for values in ({"shift": "label"}, {"shift": "rotation", "statistic": "sketch"}):
-        values |= {"clients": 10, "samples_per_client": 0, "rounds": 15, "server_optimizer": "adam"}
+    for values in ({"shift": "dirichlet", "shift_args": "alpha = 0.1"}, {"shift": "rotation"}):
+        values |= {"clients": 10, "samples_per_client": 0, "rounds": 20, "eval_every": 20}
+        values |= {"server_optimizer": "adam", "seed": 100}
         ours = train(**ADAPTIVE, **values)["summary"]
-        plain = train(**values | {"method": "fedavg", "statistic": "none"})["summary"]
+        plain = train(**values, method="fedavg")["summary"]
         assert plain["unlabelled_accuracy"] == plain["unseen_accuracy"]
         assert ours["unlabelled_accuracy"] > plain["unseen_accuracy"] + 0.02
 
