@@ -50,6 +50,8 @@ def train(tmp_path):
     numbers = itertools.count()
 
     def run(*, workers=1, mods=(), observer=None, **values):
+        if isinstance(mods, str):  # the setting
+            values["mods"], mods = mods, ()
         values = SMALL | {"out": tmp_path / f"run{next(numbers)}"} | values
         return InProcessLauncher(workers, mods).run(check_settings(values), observer or Observer())
 

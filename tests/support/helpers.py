@@ -55,8 +55,8 @@ def invoke(*arguments):
 def bare_flwr_run(app, scratch, *options, **variables):
     """Let `flwr run` start its own SuperLink, and end that afterwards."""
     (port,) = free_ports(1)
-    variables |= private_environment(scratch) | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port)}
-    with Processes(variables, scratch) as processes:
+    variables["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(port)
+    with Processes(private_environment(scratch) | variables, scratch) as processes:
         run = processes.start(["flwr", "run", app, "--stream", *options], scratch / "log")
         wait_until(lambda: processes.watch() or run.poll() is not None, patience=600)
     return (scratch / "log").read_text()
