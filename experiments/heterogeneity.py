@@ -110,7 +110,8 @@ def _adaptive_notes(settings: Settings, population: Population, schema: Schema) 
     asked = settings.replacing(
         method="conditional-adaptive", method_args="unlabelled = false", **plain
     )
-    setup, seen = ModelSetup(asked, schema), range(settings.clients)
+    setup = ModelSetup(asked, schema)
+    seen = [index for index, share in enumerate(population.shares) if share.seen]
 
     def total(request: Weights) -> Weights:
         sums: Weights = {}

@@ -12,14 +12,7 @@ from fedcond.partitions.population import Population
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.method import Client
-from fedcond.strategies.core.weights import (
-    Weights,
-    digest,
-    from_record,
-    require_finite,
-    to_record,
-    unpack,
-)
+from fedcond.strategies.core.weights import Weights, digest, from_record, to_record, unpack
 from fedcond_app.client.state import ClientState
 from fedcond_app.client.training_data import TrainingData
 from fedcond_app.config.settings import Settings
@@ -30,6 +23,7 @@ from fedcond_app.learning.statistics import scaled
 from fedcond_app.learning.tensors import predict_logits
 from fedcond_app.storage.card import Card, Entry
 from fedcond_app.storage.files import write_arrays
+from fedcond_app.storage.store import DiskStore
 from fedcond_app.transport.messages import STATISTIC, SURVEY, RoundContext, text_record
 
 _MOST_OTHERS = 25
@@ -60,11 +54,7 @@ class NetworkRunner:
             answer = to_record(client.survey(unpack(message.content)))
             return Message(RecordDict({"arrays": answer}), reply_to=message)
         if training:
-            with store.undone_on_error():
-                content = client.train(message.content)
-                for record in content.array_records.values():
-                    require_finite(from_record(record))
-            return Message(content, reply_to=message)
+            return Message(_train(client, store, message.content), reply_to=message)
         content = self._evaluate(client, learner, state, context, message.content)
         return Message(content, reply_to=message)
 
@@ -161,3 +151,18 @@ class NetworkRunner:
                 clients={state.share.name: Entry(index=state.index, model_sha256=sha256)},
             ).write(state.folder)
         return sha256
+
+
+def _train(client: Client, store: DiskStore, content: RecordDict) -> RecordDict:
+    """A round that fails, or whose reply the server will leave out, leaves no state behind."""
+    sound = False
+    try:
+        reply = client.train(content)
+        arrays = (
+            a for record in reply.array_records.values() for a in from_record(record).values()
+        )
+        sound = all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f")
+        return reply
+    finally:
+        if not sound:
+            store.undo()

@@ -107,7 +107,7 @@ class DataSettings(Checked):
             value = getattr(self, name, "")
             scheme = "hf:" if value.startswith("hf:") else ""
             path = Path(value.removeprefix(scheme)).expanduser()
-            places = [path] if name == "embedding" else [path, self.cache / path]
+            places = [path] if scheme or name == "embedding" else [path, self.cache / path]
             found = next(filter(Path.exists, places), None)
             if value and value not in (*NAMES, SITES) and found:
                 changes[name] = f"{scheme}{found.absolute()}"

@@ -1,7 +1,6 @@
 """State on disk, tagged by round, so that it can return to any checkpoint still kept."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import quote
 
@@ -35,15 +34,10 @@ class DiskStore:
             if file not in needed and tag < self._writing:
                 file.unlink(missing_ok=True)
 
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """Keep nothing of a round that fails, so that the next starts from the last sound state."""
-        try:
-            yield
-        except Exception:
-            for file in self._folder.glob(f"*/{self._writing}.safetensors"):
-                file.unlink()
-            raise
+    def undo(self) -> None:
+        """Drop what this round has put, so that the next starts from the last sound state."""
+        for file in self._folder.glob(f"*/{self._writing}.safetensors"):
+            file.unlink()
 
     def rewind(self, completed: int) -> None:
         """Check the state as of a round, then drop all that came later."""
