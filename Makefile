@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 	PATH="$(BIN):$$PATH" .ci/loopback-only pytest -n 2 --dist worksteal $(ARGS)
 
 quick:
-	OMP_NUM_THREADS=1 TMPDIR=$(firstword $(wildcard /dev/shm) /tmp) $(MAKE) test ARGS='-m "not flower" $(ARGS)'
+	OMP_NUM_THREADS=1 TMPDIR=$(firstword $(wildcard /dev/shm) /tmp) $(MAKE) test ARGS='-m "not flower and not repeat" $(ARGS)'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -10,9 +10,19 @@ from hypothesis import settings
 from fedcond_app.launch.offline import QUIET
 from fedcond_app.launch.processes import Processes
 
+REPRESENTATIVE = ("conditional-adaptive", "fedavg", "ditto", "ifca", "dac")
+
 os.environ.update(QUIET)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        method = getattr(item, "callspec", None) and item.callspec.params.get("method")
+        if item.get_closest_marker("every_method") and method not in REPRESENTATIVE:
+            item.add_marker("repeat")
 
 
 def pytest_collection_finish():

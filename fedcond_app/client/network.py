@@ -158,10 +158,8 @@ def _train(client: Client, store: DiskStore, content: RecordDict) -> RecordDict:
     sound = False
     try:
         reply = client.train(content)
-        arrays = (
-            a for record in reply.array_records.values() for a in from_record(record).values()
-        )
-        sound = all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f")
+        sent = [a for record in reply.array_records.values() for a in from_record(record).values()]
+        sound = all(np.isfinite(array).all() for array in sent if array.dtype.kind == "f")
         return reply
     finally:
         if not sound:

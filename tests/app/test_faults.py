@@ -51,6 +51,7 @@ def test_an_unsound_reply_is_named_and_left_out(train, method, reason):
 
 
 @pytest.mark.parametrize("method", sorted(set(BUILT_IN["method"]) - {"pooled"}))
+@pytest.mark.every_method
 def test_after_a_round_of_nan_a_client_carries_on_from_its_last_sound_state(
     train, monkeypatch, method
 ):

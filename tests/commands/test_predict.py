@@ -45,6 +45,7 @@ def test_in_a_new_process_every_clients_model_scores_what_the_result_says(train)
 
 
 @pytest.mark.parametrize("method", BUILT_IN["method"])
+@pytest.mark.every_method
 def test_every_method_serves_a_new_site(train, tmp_path, method):
     result = train(method=method, rounds=10, eval_every=10, server_optimizer="adam")
     _, population = simulate(Settings.parse(result["config"]))

@@ -95,6 +95,7 @@ def test_a_site_without_labels_gains_from_its_shares_and_finds_its_angle(train):
 
 
 @pytest.mark.parametrize("method", BUILT_IN["method"])
+@pytest.mark.every_method
 def test_no_test_label_has_any_effect_on_a_model(train, method):
     images, labels = digit_images()
     owners, results = np.arange(240) % 4, []

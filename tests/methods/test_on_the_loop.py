@@ -57,6 +57,7 @@ def test_ours_agree_with_flowers_to_rounding(train, ours, theirs):
 
 
 @pytest.mark.parametrize("method", [*METHODS, FLOWER + "FedMedian"])
+@pytest.mark.every_method
 def test_conformance(method):
     fedcond.check_strategy(method)
 
@@ -80,6 +81,7 @@ class Plug(Observer):
 
 
 @pytest.mark.parametrize("method", [*METHODS, FLOWER + "Krum", "odd_parts:Shrinking"])
+@pytest.mark.every_method
 def test_a_resume_gives_the_unbroken_bits(train, tmp_path, method):
     settings = {"method": method, "rounds": 5, "fraction_train": 0.75, "server_optimizer": "adam"}
     # Round 3 is done but not saved, so clients are ahead of the checkpoint.
