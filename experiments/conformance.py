@@ -2,29 +2,50 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
-from fedcond.errors import RunError
+from fedcond.errors import InputError, RunError
 from fedcond.experiments.api import merged
 from fedcond_app.config.check import check_settings
 from fedcond_app.launch.in_process import InProcessLauncher
 from fedcond_app.server.observers import Observer
+from fedcond_app.storage.checkpoints import Progress
 
 _SMALL = {"model": "mlp", "clients": 6, "samples-per-client": 40, "rounds": 3, "eval-every": 3}
 _FAILING_CLIENT = 1
 
 
-def check_strategy(method: str | type, **settings: Any) -> None:
-    """Raise `AssertionError` unless a method repeats, samples, and survives a failing client."""
+class _Stopped(BaseException):
+    """Ends a run as Ctrl-C does."""
 
-    def run(check: str, workers: int = 1, mods: Sequence[Mod] = (), **more: Any) -> dict[str, Any]:
+
+@dataclass
+class _Stopping(Observer):
+    at: int
+
+    def advanced(self, progress: Progress) -> None:
+        if progress.round == self.at:
+            raise _Stopped
+
+
+def check_strategy(method: str | type, **settings: Any) -> None:
+    """Raise `AssertionError` unless a method repeats, resumes, samples and survives a failure."""
+
+    def run(
+        check: str, workers: int = 1, mods: Sequence[Mod] = (), stop_at: int = 0, **more: Any
+    ) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(prefix="fedcond-check-") as out:
             values = merged(_SMALL, {**settings, **more, "method": method, "out": out})
+            launcher, checked = InProcessLauncher(workers, mods), check_settings(values)
             try:
-                return InProcessLauncher(workers, mods).run(check_settings(values), Observer())
+                with suppress(_Stopped):
+                    return launcher.run(checked, _Stopping(stop_at))
+                return launcher.run(checked.replacing(resume=True), Observer())
             except RunError as error:
                 raise AssertionError(f"{check}: the run failed: {error}") from error
 
@@ -34,6 +55,13 @@ def check_strategy(method: str | type, **settings: Any) -> None:
         all(first[key] == second[key] for key in ("model_sha256", "clients")),
         "determinism: one seed gave different models on 1 and on 2 workers",
     )
+    # A Flower strategy that may hold state refuses to resume, which loses nothing silently.
+    with suppress(InputError):
+        resumed = run("resume", stop_at=max(1, first["config"]["rounds"] - 1))
+        _require(
+            all(first[key] == resumed[key] for key in ("model_sha256", "clients")),
+            "resume: it ends on other models than an unbroken run; state() may forget something",
+        )
 
     asked: dict[str, set[int]] = {}
 

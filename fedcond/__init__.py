@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         Method as Method,
         Params as Params,
     )
-    from fedcond.strategies.core.protocols import Batch as Batch
+    from fedcond.strategies.core.protocols import Batch as Batch, Step as Step
     from fedcond.strategies.core.weights import (
         Weights as Weights,
         average as average,
@@ -62,7 +62,7 @@ _HOMES = {
     "fedcond.partitions.scenarios.dealing": "Cluster Request deal",
     "fedcond.strategies.core.federation": "Federation",
     "fedcond.strategies.core.method": "Agreement Client Method Params",
-    "fedcond.strategies.core.protocols": "Batch",
+    "fedcond.strategies.core.protocols": "Batch Step",
     "fedcond.strategies.core.weights": "Weights average to_record unpack",
     "fedcond.strategies.ensemble.interface": "Combination Combiner Committee",
     "fedcond.strategies.methods.fedavg": "FedAvg",

@@ -8,7 +8,12 @@ from fedcond.errors import InputError, suggestion
 from fedcond.experiments.report import figures
 from fedcond.experiments.report.ensemble import write_ensemble_report
 from fedcond.experiments.report.page import Page
-from fedcond.experiments.report.tables import shown_differences, shown_summary, shown_tuning
+from fedcond.experiments.report.tables import (
+    for_a_paper,
+    shown_differences,
+    shown_summary,
+    shown_tuning,
+)
 from fedcond.experiments.studies.measures import TIE_MARGIN, Study
 from fedcond_app.storage.files import read_json
 
@@ -48,6 +53,9 @@ def write_report(
     )
     page.files("trials", study.trials)
     _add_tables(page, "summary", study.summary, shown_summary(study.summary))
+    for name, measure in (("paper", "accuracy"), ("paper-unseen", "unseen_accuracy")):
+        if measure in set(study.summary["measure"]):
+            page.latex_file(name, *for_a_paper(study.summary, measure))
     if len(differences := study.differences(against, margin)):
         page.heading("Paired differences")
         page.text(

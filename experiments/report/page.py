@@ -2,7 +2,6 @@
 
 import base64
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fedcond.experiments.report.formats import cells_of, latex, markdown
 from fedcond.experiments.report.style import save
 from fedcond_app.storage.files import write_bytes, write_csv
 
@@ -48,19 +48,6 @@ tbody tr:nth-child(even) { background: #f4f5f7 }
 {% endif %}{% endfor %}
 </body></html>
 """
-_LATEX = {
-    **{character: "\\" + character for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "[": "{[}",
-    "]": "{]}",
-    "\n": " ",
-}
 _LONG_CELL = 50
 
 
@@ -83,7 +70,7 @@ class Page:
         )
 
     def table(self, shown: pd.DataFrame) -> None:
-        header, rows = _cells(shown)
+        header, rows = cells_of(shown)
         classes = []
         for column in zip(*rows, strict=True):
             words = any(re.match(r"[^\W\d]", cell) and cell != "undefined" for cell in column)
@@ -99,32 +86,11 @@ class Page:
             write_bytes(stem.with_suffix(".md"), markdown(shown).encode())
             write_bytes(stem.with_suffix(".tex"), latex(shown).encode())
 
+    def latex_file(self, name: str, shown: pd.DataFrame, bold: pd.DataFrame) -> None:
+        write_bytes(self._folder / "tables" / f"{name}.tex", latex(shown, bold).encode())
+
     def write(self) -> Path:
         template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(_TEMPLATE)
         path = self._folder / "index.html"
         write_bytes(path, template.render(title=self._title, parts=self._parts).encode())
         return path
-
-
-def markdown(shown: pd.DataFrame) -> str:
-    header, rows = _cells(shown)
-
-    def line(cells: Sequence[str]) -> str:
-        escaped = (re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(c.split())) for c in cells)
-        return f"| {' | '.join(escaped)} |\n"
-
-    return line(header) + line(["---"] * len(header)) + "".join(map(line, rows))
-
-
-def latex(shown: pd.DataFrame) -> str:
-    header, rows = _cells(shown)
-
-    def line(cells: Sequence[str]) -> str:
-        return " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells) + " \\\\\n"
-
-    start = f"\\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}\n\\hline\n"
-    return f"{start}{line(header)}\\hline\n{''.join(map(line, rows))}\\hline\n\\end{{tabular}}\n"
-
-
-def _cells(shown: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
-    return list(map(str, shown.columns)), [list(map(str, r)) for r in shown.itertuples(index=False)]

@@ -82,3 +82,21 @@ def shown_tuning(tuning: pd.DataFrame) -> pd.DataFrame:
     )
     marks = tuning["chosen"].map({True: "chosen", False: ""})
     return tuning[["case", "method", "settings"]].assign(validation=scores, choice=marks)
+
+
+def for_a_paper(summary: pd.DataFrame, measure: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a row for each method and a column for each case, and which cells are the best."""
+    rows = summary[summary["measure"] == measure].rename(columns={"mean": "mean_"})
+    rows = rows.assign(case=rows["case"].replace("", "accuracy"))
+    rows["cell"] = [_with_deviation(row) for row in rows.itertuples()]
+    rows["shown"] = [float(_percent(row)) for row in rows.itertuples()]
+    rows["best"] = rows["shown"] == rows.groupby("case")["shown"].transform("max")
+    order = {"index": rows["method"].unique(), "columns": rows["case"].unique()}
+    cells, best = (
+        rows.pivot(index="method", columns="case", values=name).reindex(**order)
+        for name in ("cell", "best")
+    )
+    cells, best = cells.fillna("-"), best.eq(True)
+    cells.insert(0, "method", cells.index, allow_duplicates=True)
+    best.insert(0, "method", False, allow_duplicates=True)
+    return cells, best

@@ -2,15 +2,17 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING
 
-from flwr.app import Context, Message, MessageType
+from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from fedcond.errors import one_line
 from fedcond.partitions.population import Population
+from fedcond.strategies.core.foreign import BUFFERS
 from fedcond_app.client.engine import ClientEngine
 from fedcond_app.client.ensemble import EnsembleRunner
 from fedcond_app.client.state import ClientState
@@ -81,9 +83,7 @@ class Host:
                 self._runners = {statistic: self._new_runner(round_context)}
             answer = partial(self._runners[statistic].answer, client, round_context)
         if kind == MessageType.TRAIN and _asks_for_clipping(message):
-            from flwr.clientapp.mod import fixedclipping_mod
-
-            return fixedclipping_mod(message, context, lambda inner, _: answer(inner))
+            return _clipped(message, context, answer)
         return answer(message)
 
     def _new_runner(self, context: RoundContext) -> "EnsembleRunner | NetworkRunner":
@@ -104,3 +104,17 @@ def _through(mod: Mod, call: ClientAppCallable, message: Message, context: Conte
 
 def _asks_for_clipping(message: Message) -> bool:
     return any("clipping_norm" in config for config in message.content.config_records.values())
+
+
+def _clipped(message: Message, context: Context, answer: Callable[[Message], Message]) -> Message:
+    """Flower's mod takes one record of arrays each way, so buffers go around it."""
+    from flwr.clientapp.mod import fixedclipping_mod
+
+    reply = answer(message)
+    buffers = reply.content.pop(BUFFERS, None)
+    asked = copy(message)
+    asked.content = RecordDict({n: r for n, r in message.content.items() if n != BUFFERS})
+    clipped = fixedclipping_mod(asked, context, lambda *_: reply)
+    if buffers and not clipped.has_error():
+        clipped.content[BUFFERS] = buffers
+    return clipped

@@ -46,8 +46,8 @@ class NetworkRunner:
                 raise PermissionError("the statistic is sent for federated scaling only")
             statistic = to_record({"statistic": data.statistic})
             return Message(RecordDict({"statistic": statistic}), reply_to=message)
-        learner = self._learner(state, data, context, message.metadata.dst_node_id)
         training = kind != MessageType.EVALUATE
+        learner = self._learner(state, data, context, message.metadata.dst_node_id, training)
         store = state.store().at(now - training, now, context.kept_rounds)
         client = self._setup.client(learner, store, context.agreed)
         if kind == SURVEY:
@@ -93,7 +93,12 @@ class NetworkRunner:
         return held[1]
 
     def _learner(
-        self, state: ClientState, data: TrainingData, context: RoundContext, node: int
+        self,
+        state: ClientState,
+        data: TrainingData,
+        context: RoundContext,
+        node: int,
+        training: bool,
     ) -> TorchLearner:
         vector = None if data.statistic is None else scaled(data.statistic, context.scaling)
 
@@ -108,6 +113,7 @@ class NetworkRunner:
             groups=data.groups,
             server_round=context.round,
             client=node,
+            in_round=training,
             export=export if state.engine.shares_data else None,
             cancelled=self._cancelled,
         )
@@ -139,7 +145,7 @@ class NetworkRunner:
 
     def _keep(self, weights: Weights, state: ClientState, context: RoundContext) -> str:
         """Save the final model. A site also gets the card that `fedcond predict` needs."""
-        sha256 = digest(weights)
+        sha256 = digest(weights := self._setup.blueprint.whole(weights))
         if not (file := state.folder.personal_model(sha256)).exists():
             write_arrays(file, weights, durable=state.durable)
         if not state.engine.shares_disk:

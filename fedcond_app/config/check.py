@@ -32,12 +32,14 @@ def check(settings: Kind) -> Kind:
 
 
 def _check_network(settings: Settings) -> None:
-    kinds: tuple[plugins.Kind, ...] = ("method", "statistic", "model", "shift")
-    for kind in kinds:
-        name = getattr(settings, kind)
-        if kind == "method" or (name != "auto" and (kind, name) != ("statistic", "none")):
-            plugins.locate(kind, name, plugins.BUILT_IN[kind])
-        read_table(getattr(settings, f"{kind}_args"), f"{kind}-args")
+    config = settings.as_config()
+    for kind, built_in in plugins.BUILT_IN.items():
+        name = config[kind]
+        open_to_data = name == "auto" and kind in ("statistic", "model", "shift", "loss")
+        elsewhere = kind == "model" and plugins.in_zoo(name)
+        if not (open_to_data or elsewhere or (kind, name) == ("statistic", "none")):
+            plugins.locate(kind, name, built_in)
+        read_table(config[f"{kind}-args"], f"{kind}-args")
     if settings.tasks > settings.rounds:
         raise InputError(f"tasks={settings.tasks} do not fit into rounds={settings.rounds}")
     if settings.second_dataset and settings.shift != "domain":

@@ -49,6 +49,8 @@ class Choice:
             raise InputError(f"method={name}: {error}") from None
         if foreign.nodes_needed() > nodes:
             raise InputError(f"{name} would wait for {foreign.nodes_needed()} of {nodes} clients")
+        if (needed := foreign.replies_needed()) > (sampled := federation.participants(nodes)):
+            raise InputError(f"{name} needs {needed} clients in each round, and has {sampled}")
         return foreign
 
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,7 +17,7 @@ from pydantic import ConfigDict, create_model
 from fedcond.errors import InputError, one_line, suggestion
 from fedcond_app.config.base import read_table, validated
 
-Kind = Literal["method", "statistic", "model", "shift"]
+Kind = Literal["method", "statistic", "model", "shift", "optimizer", "lr-schedule", "loss"]
 
 _METHODS = {
     "conditional": "conditional:Conditional",
@@ -52,6 +53,15 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         name: f"fedcond_app.learning.models:{name.replace('-', '_')}"
         for name in ("cnn", "cnn-small", "lenet", "resnet", "mlp", "logistic")
     },
+    "optimizer": {name.lower(): f"torch.optim:{name}" for name in ("SGD", "Adam", "AdamW")},
+    "lr-schedule": {
+        name: f"fedcond_app.learning.recipe:{name}"
+        for name in ("constant", "cosine", "linear", "step", "exponential")
+    },
+    "loss": {
+        name: f"fedcond_app.learning.recipe:{name.replace('-', '_')}"
+        for name in ("cross-entropy", "focal")
+    },
     "shift": {
         **{name: f"fedcond.partitions.scenarios.clustered:{name}" for name in _CLUSTERED.split()},
         "dirichlet": "fedcond.partitions.scenarios.skewed:dirichlet",
@@ -63,18 +73,41 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
 PLUGIN_PATH = "FEDCOND_PLUGIN_PATH"
 _OURS = ("fedcond.", "fedcond_app.")
 _ONCE_TOP_LEVEL = ("strategies.", "partitions.")
-_GROUPS = {"shift": "fedcond.scenarios"}
+_GROUPS = {
+    "shift": "fedcond.scenarios",
+    "lr-schedule": "fedcond.schedules",
+    "loss": "fedcond.losses",
+}
 
 
 def locate(kind: str, name: str, built_in: Mapping[str, str]) -> str:
     """Return the `module:attribute` behind a name, without importing it."""
-    if name in built_in or ":" in name:
+    if name in built_in or is_target(name):
         return built_in.get(name, name)
-    group = entry_points(group=_GROUPS.get(kind, f"fedcond.{kind}s"))
-    installed = {point.name: point.value for point in group}
-    if name not in installed:
-        raise InputError(f"unknown {kind} {name!r}; {suggestion(name, [*built_in, *installed])}")
+    if name not in (installed := _installed(kind)):
+        raise unknown(kind, name, built_in)
     return installed[name]
+
+
+def is_target(name: str) -> bool:
+    return ":" in name
+
+
+def unknown(kind: str, name: str, built_in: Mapping[str, str]) -> InputError:
+    return InputError(
+        f"unknown {kind} {name!r}; {suggestion(name, [*built_in, *_installed(kind)])}"
+    )
+
+
+def in_zoo(model: str) -> bool:
+    """Tell whether only timm or torchvision can have this model. Asking them takes seconds."""
+    ours = model in BUILT_IN["model"] or is_target(model) or model in _installed("model")
+    return not ours and bool(re.fullmatch(r"((timm|torchvision)/)?\w+(\.[\w-]+)?", model))
+
+
+def _installed(kind: str) -> dict[str, str]:
+    group = entry_points(group=_GROUPS.get(kind, f"fedcond.{kind}s"))
+    return {point.name: point.value for point in group}
 
 
 def load(kind: Kind, name: str) -> Any:
@@ -118,7 +151,7 @@ def _import(module: str) -> ModuleType:
         raise
 
 
-def bound(kind: Kind, name: str, arguments: str, *, positional: int) -> Callable[..., Any]:
+def bound(kind: Kind, name: str, arguments: str, *, positional: int) -> partial[Any]:
     """Load a plug-in function, with its checked arguments filled in."""
     function = load(kind, name)
     given = read_table(arguments, f"{kind}-args")

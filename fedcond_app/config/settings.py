@@ -172,18 +172,31 @@ class Settings(RunSettings):
     )
     embedding: str = Field("", description="A timm model, by name or folder, to take features from")
     embedding_size: Annotated[int, Field(ge=32)] = Field(
-        64, description="The side at which it sees images"
+        64, description="The side at which it sees images, unless it needs its own"
     )
     model: str = Field("auto", description="`auto`: `cnn` for images, `mlp` for tables")
     model_args: str = Field("", description="The model's arguments")
+    head: str = Field(
+        "", description="The output layer's name; empty to find it by running the model"
+    )
     standardize: bool = Field(True, description="Scale inputs by the clients' pooled moments")
 
     rounds: Positive = Field(30, description="Rounds of training")
     local_epochs: Positive = Field(1, description="Passes over a client's data in each round")
-    batch_size: Positive = Field(32, description="Of local SGD")
-    lr: Rate = Field(0.01, description="Of local SGD")
-    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(0.9, description="Restarts each round")
-    weight_decay: Annotated[float, Field(ge=0)] = Field(0.0, description="Of local SGD")
+    batch_size: Positive = Field(32, description="Of local training")
+    lr: Rate = Field(0.01, description="Of local training")
+    lr_schedule: str = Field("constant", description="How the rate changes over the rounds")
+    lr_schedule_args: str = Field("", description="The schedule's arguments")
+    optimizer: str = Field("sgd", description="`sgd`, `adam`, `adamw` or `module:Class`")
+    optimizer_args: str = Field("", description="The optimiser's arguments")
+    loss: str = Field("auto", description="Of local training; `auto`: cross-entropy")
+    loss_args: str = Field("", description="The loss's arguments")
+    augment: str = Field("", description="`crop`, `flip` or other transforms, separated by commas")
+    augment_args: str = Field("", description="By transform, as in `{crop = {padding = 2}}`")
+    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0.9, description="Of `sgd`; restarts each round"
+    )
+    weight_decay: Annotated[float, Field(ge=0)] = Field(0.0, description="Of local training")
     fraction_train: Fraction = Field(1.0, description="The share of clients in each round")
     server_optimizer: Literal["auto", "none", "momentum", "adam"] = Field(
         "auto", description="`auto`: `adam` for the conditional methods, else `none`"

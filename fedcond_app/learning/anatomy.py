@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from fedcond.errors import InputError
 
+_ROUNDING = 1e-2
+
 ReadOut = Callable[[Mapping[str, Any], Any, Any], Any]
 
 
@@ -18,10 +20,14 @@ class Anatomy:
     output_layer: str | None
     head: tuple[str, ...]  # the names of that layer's arrays
     outputs: int
+    fixed: frozenset[str] = frozenset()  # arrays that need not travel
 
     @classmethod
     def of(cls, model: nn.Module, batch: Tensor) -> "Anatomy":
-        layer, outputs = _output_layer(model, batch)
+        was_training = model.training
+        slopes, outputs = _slopes(model.eval(), batch)
+        model.train(was_training)
+        layer = slopes[-1][0] if slopes else None
         return cls(layer, arrays_of(model, layer), outputs)
 
 
@@ -31,44 +37,58 @@ def arrays_of(model: nn.Module, layer: str | None) -> tuple[str, ...]:
     return tuple(model.get_submodule(layer).state_dict(prefix=f"{layer}." if layer else ""))
 
 
-def _output_layer(model: nn.Module, batch: Tensor) -> tuple[str | None, int]:
-    """Return the last dense layer to run among those that the logits use, and their number."""
+def entry_layer(model: nn.Module, batch: Tensor) -> str | None:
+    """Return the first dense layer at which a client's vector has an effect. This spoils the model.
+
+    The vector shifts all of a batch alike, which a BatchNorm right behind the layer undoes.
+    """
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if not parameter.any():  # it would hide the layers before it, until it has learned
+                parameter.normal_(0, 0.1)
+    for name, slope in _slopes(model.train(), batch)[0]:
+        each = slope.double().reshape(-1, slope.shape[-1])
+        if each.sum(dim=0).norm() > _ROUNDING * each.norm():
+            return name
+    return None
+
+
+def _slopes(model: nn.Module, batch: Tensor) -> tuple[list[tuple[str, Tensor]], int]:
+    """Return the dense layers that the logits use, as they run, and the number of logits."""
     calls: list[tuple[str, Tensor]] = []
 
     def note(name: str, _: nn.Module, __: Any, output: Tensor) -> Tensor:
-        # A zero that is added to the output has a gradient just if the logits use that output.
-        calls.append((name, output.new_zeros((), requires_grad=True)))
+        # Zeros that are added to the output have a gradient just if the logits use that output.
+        calls.append((name, torch.zeros_like(output, requires_grad=True)))
         return output + calls[-1][1]
 
     dense = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Linear)]
     hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in dense]
-    was_training = model.training
     try:
         with torch.enable_grad():
-            logits = model.eval()(batch)
-            total = logits.sum()
+            logits = model(batch)
     finally:
-        model.train(was_training)
         for hook in hooks:
             hook.remove()
-    if not calls or not total.requires_grad:
-        return None, logits.shape[1]
-    slopes = torch.autograd.grad(total, [zero for _, zero in calls], allow_unused=True)
-    used = [name for (name, _), slope in zip(calls, slopes, strict=True) if slope is not None]
-    return used[-1] if used else None, logits.shape[1]
+    if not calls or not logits.requires_grad:
+        return [], logits.shape[1]
+    uneven = torch.arange(logits.numel()).cos().view(logits.shape).to(logits)
+    slopes = torch.autograd.grad(logits, [zeros for _, zeros in calls], uneven, allow_unused=True)
+    used = [(name, s) for (name, _), s in zip(calls, slopes, strict=True) if s is not None]
+    return used, logits.shape[1]
 
 
 def features_and_logits(model: nn.Module, layer: str | None, x: Tensor) -> tuple[Tensor, Tensor]:
     """Run the model once. Features are what its output layer takes in, a row for each sample."""
     if layer is None:
-        raise InputError("this method needs a model whose logits come from a torch.nn.Linear layer")
+        raise InputError("no torch.nn.Linear layer makes the logits, so name the layer in head")
     taken: list[Tensor] = []
     hook = model.get_submodule(layer).register_forward_pre_hook(lambda _, i: taken.append(i[0]))
     try:
         logits = model(x)
     finally:
         hook.remove()
-    return taken[-1].flatten(1), logits
+    return taken[-1].flatten(1).float(), logits
 
 
 class WithReadOut(nn.Module):

@@ -48,11 +48,13 @@ def backbone(settings: Settings) -> Any:
 def _compute(images: Array, settings: Settings) -> Array:
     model, device = backbone(settings), device_for(settings.device)
     mean, std = (torch.tensor(model.pretrained_cfg[k], device=device) for k in ("mean", "std"))
+    # A transformer takes one size only.
+    fixed = model.pretrained_cfg.get("fixed_input_size")
+    size = model.pretrained_cfg["input_size"][1:] if fixed else (settings.embedding_size,) * 2
     parts = []
     with torch.inference_mode():
         for batch in torch.tensor(images).split(_BATCH):
             pixels = ((batch.to(device) / 255 - mean) / std).permute(0, 3, 1, 2)
-            size = (settings.embedding_size,) * 2
             pixels = functional.interpolate(pixels, size, mode="bilinear", antialias=True)
             parts.append(_LENGTH * functional.normalize(model(pixels)).cpu())
     return torch.cat(parts).numpy()

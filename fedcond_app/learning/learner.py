@@ -16,11 +16,12 @@ from fedcond.errors import NoLabelsError
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.splits import hold_out
-from fedcond.strategies.core.protocols import OWN, Batch
+from fedcond.strategies.core.protocols import OWN, Batch, Step
 from fedcond.strategies.core.weights import Weights, only
 from fedcond_app.learning.anatomy import Anatomy, features_and_logits
 from fedcond_app.learning.conditioning import set_vector
 from fedcond_app.learning.machine import seeded_torch
+from fedcond_app.learning.recipe import Recipe
 from fedcond_app.learning.tasks import Classification, Task
 from fedcond_app.learning.tensors import (
     SCORING_BATCH,
@@ -74,6 +75,8 @@ class TorchLearner:
     balanced_groups: bool = True
     vector: Array | None = None
     coarse: Callable[[], Array] | None = None
+    recipe: Recipe = field(default_factory=Recipe)
+    in_round: bool = True  # false while a client makes its own model, which no schedule slows
 
     @property
     def examples(self) -> int:
@@ -103,7 +106,15 @@ class TorchLearner:
 
     @property
     def buffers(self) -> frozenset[str]:
-        return buffer_names(self.model)
+        return buffer_names(self.model) - self._fixed
+
+    @property
+    def rate(self) -> float:
+        return self.lr * (self.recipe.schedule(self.server_round) if self.in_round else 1.0)
+
+    @property
+    def _fixed(self) -> frozenset[str]:
+        return self.anatomy.fixed if self.anatomy else frozenset()
 
     @property
     def steps(self) -> int:
@@ -112,6 +123,12 @@ class TorchLearner:
     @property
     def training_loss(self) -> float:
         return self.effort.loss
+
+    def tensor(self, values: Array) -> Tensor:
+        return torch.tensor(values, device=self.x.device)
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return self._rng(f"method-{purpose}", self.server_round)
 
     def coarse_inputs(self) -> Array:
         return self.coarse() if self.coarse else self.x.flatten(1).cpu().numpy()
@@ -133,33 +150,45 @@ class TorchLearner:
         lr_scale: float = 1.0,
         offset: Array | None = None,
         added_loss: Callable[[Batch], Tensor] | None = None,
+        on_gradients: Callable[[Step], None] | None = None,
     ) -> Weights:
-        load_weights(self.model, weights)
-        own = {name: nn.Parameter(self._tensor(a)) for name, a in own_weights(weights).items()}
+        load_weights(self.model, weights, self._fixed)
+        own = {name: nn.Parameter(self.tensor(a)) for name, a in own_weights(weights).items()}
         named = dict(self.model.named_parameters()) | {OWN + name: p for name, p in own.items()}
-        shift = None if offset is None else self._tensor(offset).float()
-        objective = partial(self._loss, shift, added_loss, own)
+        shift = None if offset is None else self.tensor(offset).float()
         moving = {name: p for name, p in named.items() if p.requires_grad and name not in frozen}
         anchors = {n: _like(p, (anchor or weights)[n]) for n, p in moving.items()} if pull else {}
-        velocities = {name: torch.zeros_like(p) for name, p in moving.items()}
-        rng = self._rng("batches", self.server_round if as_round is None else as_round)
-        losses = []
+        now = self.server_round if as_round is None else as_round
+        rate = self.rate if as_round is None else self.lr * self.recipe.schedule(now)
+        step = self._stepper(moving, rate * lr_scale)
+        objective = partial(self._loss, shift, added_loss, own, self._rng("augment", now))
+        rng, losses = self._rng("batches", now), []
         self.model.train()
         with self._own_draws(rng):
-            for rows in self._batches(self.epochs if epochs is None else epochs, rng):
+            for rows in self._batches(
+                (self.epochs if epochs is None else epochs) * bool(moving), rng
+            ):
                 losses.append(self._backward(objective, rows, list(moving.values())))
-                self._step(moving, velocities, anchors, pull, self.lr * lr_scale)
+                with torch.no_grad():
+                    gradients = {name: p.grad for name, p in moving.items() if p.grad is not None}
+                    for name, gradient in gradients.items() if pull else ():
+                        gradient.add_(moving[name] - anchors[name], alpha=pull)
+                    if on_gradients:
+                        on_gradients(Step(moving, gradients))
+                    step(gradients)
         self.effort.steps += len(losses)
         self.effort.loss = float(torch.stack(losses).mean()) if losses else 0.0
-        trained = read_weights(self.model) | {OWN + n: to_numpy(p) for n, p in own.items()}
+        trained = read_weights(self.model, self._fixed) | {
+            OWN + n: to_numpy(p) for n, p in own.items()
+        }
         return trained | only(frozen, weights)
 
     def logits(self, weights: Weights) -> Array:
-        load_weights(self.model, weights)
+        load_weights(self.model, weights, self._fixed)
         return predict_logits(self.model, self.x).cpu().numpy()
 
     def loss(self, weights: Weights) -> float:
-        load_weights(self.model, weights)
+        load_weights(self.model, weights, self._fixed)
         return float(self.task.loss(predict_logits(self.model, self.x), self._targets))
 
     def features(self, weights: Weights) -> Array:
@@ -167,17 +196,17 @@ class TorchLearner:
 
     @torch.no_grad()
     def features_and_logits(self, weights: Weights) -> tuple[Array, Array]:
-        load_weights(self.model.eval(), weights)
+        load_weights(self.model.eval(), weights, self._fixed)
         run = partial(features_and_logits, self.model, self._anatomy.output_layer)
         features, logits = zip(*map(run, self.x.split(SCORING_BATCH)), strict=True)
-        return torch.cat(features).cpu().numpy(), torch.cat(logits).cpu().numpy()
+        return to_numpy(torch.cat(features)), to_numpy(torch.cat(logits))
 
     def gradient(self, weights: Weights) -> Weights:
-        load_weights(self.model, weights)
+        load_weights(self.model, weights, self._fixed)
         named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.model.eval()
         rows = next(self._batches(1, self._rng("gradient", self.server_round)))
-        self._backward(partial(self._loss, None, None, {}), rows, list(named.values()))
+        self._backward(partial(self._loss, None, None, {}, None), rows, list(named.values()))
         return {name: to_numpy(p.grad) for name, p in named.items() if p.grad is not None}
 
     def split(self) -> tuple["TorchLearner", "TorchLearner"]:
@@ -195,9 +224,6 @@ class TorchLearner:
         groups = None if self.groups is None else self.groups[rows]
         x, y = self.x[rows], self._targets[rows]
         return replace(self, x=x, y=y, groups=groups, coarse=lambda: self.coarse_inputs()[rows])
-
-    def _tensor(self, values: Array) -> Tensor:
-        return torch.tensor(values, device=self.x.device)
 
     def _rng(self, purpose: str, server_round: int) -> np.random.Generator:
         return generator(self.seed, purpose, server_round, self.client)
@@ -222,15 +248,20 @@ class TorchLearner:
         offset: Tensor | None,
         added: Callable[[Batch], Tensor] | None,
         own: Mapping[str, Tensor],
+        augmenting: np.random.Generator | None,
         rows: Tensor,
     ) -> Tensor:
         x, labels = _take(self.x, rows), self._targets[rows]
+        if self.recipe.augment and augmenting:
+            with seeded_torch(int(augmenting.integers(2**62))):
+                x = self.recipe.augment(x)
+        loss_of = self.recipe.loss or self.task.loss
         if added is None:
             logits = self.model(x)
         else:
             features, logits = features_and_logits(self.model, self._anatomy.output_layer, x)
-        loss = self.task.loss(logits if offset is None else logits + offset, labels)
-        return loss + added(Batch(features, logits, labels, own, self.task.loss)) if added else loss
+        loss = loss_of(logits if offset is None else logits + offset, labels)
+        return loss + added(Batch(features, logits, labels, own, loss_of)) if added else loss
 
     def _backward(
         self, objective: Callable[[Tensor], Tensor], rows: Tensor, parameters: list[nn.Parameter]
@@ -244,25 +275,21 @@ class TorchLearner:
         loss.backward(inputs=parameters)
         return loss.detach()
 
-    @torch.no_grad()
-    def _step(
-        self,
-        moving: dict[str, nn.Parameter],
-        velocities: dict[str, Tensor],
-        anchors: dict[str, Tensor],
-        pull: float,
-        lr: float,
-    ) -> None:
-        gradients = {name: p.grad for name, p in moving.items() if p.grad is not None}
-        for name, gradient in gradients.items() if pull else ():
-            gradient.add_(moving[name] - anchors[name], alpha=pull)
+    def _stepper(
+        self, moving: dict[str, nn.Parameter], rate: float
+    ) -> Callable[[dict[str, Tensor]], Any]:
+        """Return what takes a step on gradients. Its state, such as momentum, starts anew."""
+        if self.recipe.optimizer and moving:
+            optimizer = self.recipe.optimizer(list(moving.values()), lr=rate)
+            return lambda _: optimizer.step()
+        velocities = {name: torch.zeros_like(p) for name, p in moving.items()}
         # The functional form, because building an `optim.SGD` imports the compiler: seconds.
-        sgd(
+        return lambda gradients: sgd(
             [moving[name] for name in gradients],
             list(gradients.values()),
             [velocities[name] if self.momentum else None for name in gradients],
             fused=True,
-            lr=lr,
+            lr=rate,
             momentum=self.momentum,
             weight_decay=self.weight_decay,
             dampening=0.0,

@@ -1,7 +1,7 @@
 """What settings and a schema amount to: the model, the statistic and the way to train."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from flwr.app import RecordDict
 from torch import Tensor, nn
 
-from fedcond.errors import InputError, NoLabelsError, one_line
+from fedcond.errors import InputError, NoLabelsError
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
@@ -23,16 +23,19 @@ from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
 from fedcond_app.config.methods import choose
 from fedcond_app.config.settings import Settings
-from fedcond_app.learning.anatomy import Anatomy, WithReadOut
-from fedcond_app.learning.conditioning import condition, dense_layers, set_vector
+from fedcond_app.learning.anatomy import WithReadOut
+from fedcond_app.learning.blueprint import Blueprint, Conditioning
+from fedcond_app.learning.conditioning import set_vector
 from fedcond_app.learning.encoder import encoder_for
 from fedcond_app.learning.learner import TorchLearner
-from fedcond_app.learning.machine import device_for, seeded_torch
+from fedcond_app.learning.machine import device_for
+from fedcond_app.learning.recipe import Recipe
 from fedcond_app.learning.statistics import Evidence, Statistic, coarse_rows
 from fedcond_app.learning.tasks import Classification, Task
-from fedcond_app.learning.tensors import buffer_names, load_weights, own_weights, read_weights
+from fedcond_app.learning.tensors import load_weights, own_weights
 
 _TABLE_BOUND = 4.0
+_TRIAL_BATCH = 4
 
 Agreed = Mapping[str, list[float]]
 
@@ -47,7 +50,7 @@ class ModelSetup:
         self.device = device_for(device or settings.device)
         usual = "cnn" if schema.image_shape else "mlp"
         self.model_name = usual if settings.model == "auto" else settings.model
-        self._factory = plugins.bound("model", self.model_name, settings.model_args, positional=2)
+        self._factory = model_factory(self.model_name, settings.model_args)
         self.statistic = load_statistic(self.choice.statistic, settings.statistic_args)
         if settings.embedding and not schema.image_shape:
             raise InputError("embedding needs images, but the data is a table")
@@ -100,61 +103,34 @@ class ModelSetup:
             return rng.integers(256, size=(count, *self.schema.image_shape), dtype=np.uint8)
         return rng.integers(2, size=(count, len(self.schema.features))).astype(np.float64)
 
-    def new_model(self, draw: int = 0) -> nn.Module:
-        """Build the model. Its plain layers start the same with or without conditioning."""
-        size = self.vector_size
-        with seeded_torch(int(generator(self.settings.seed, "start", draw).integers(2**62))):
-            model = self._factory(self.schema.input_shape, len(self.schema.classes))
-            if not isinstance(model, nn.Module):
-                raise InputError(f"model={self.model_name} did not return a torch.nn.Module")
-            if self.statistic is not None:
-                condition(model, size, shape_head=self.statistic.shapes_head)
-        return model
-
-    def new_start(self, draw: int) -> Weights:
-        return read_weights(self.new_model(draw))
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        """Making it tries the model out."""
+        classes, statistic = len(self.schema.classes), self.statistic
+        factory = partial(self._factory, self.schema.input_shape, classes)
+        batch = self.encode(self.made_up_inputs(_TRIAL_BATCH)).cpu()
+        conditioning = statistic and Conditioning(self.vector_size, statistic.shapes_head)
+        return Blueprint(self.settings, self.model_name, factory, batch, classes, conditioning)
 
     @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.of(self.settings, self.schema)
+
+    @property
     def start(self) -> Weights:
-        return self.new_start(0)
-
-    @cached_property
-    def draws_randomly(self) -> bool:
-        """Try the model once: it must give a logit per class, and may draw random numbers."""
-        model, classes = self.new_model().train(), len(self.schema.classes)
-        batch = self.encode(self.made_up_inputs(2)).cpu()
-        with seeded_torch(0), torch.no_grad():
-            before = torch.get_rng_state()
-            try:
-                shape = tuple(model(batch).shape)
-            except Exception as error:
-                raise InputError(f"model={self.model_name} fails: {one_line(error)}") from None
-            if shape != (2, classes):
-                raise InputError(f"model={self.model_name} gives {shape[1:]}, not {classes} logits")
-            return not torch.equal(before, torch.get_rng_state())
-
-    @cached_property
-    def anatomy(self) -> Anatomy:
-        model = self.new_model()
-        found = Anatomy.of(model, self.encode(self.made_up_inputs(2)).cpu())
-        if self.settings.revision > 1:
-            return found
-        declared_last = dense_layers(model)[-1:]
-        head = tuple(name for name in self.start if name.rpartition(".")[0] in declared_last)
-        return replace(found, head=head)
+        return self.blueprint.start
 
     def predictor(self, model: nn.Module, weights: Weights) -> nn.Module:
         """Load a client's weights into a model, and add the method's own last step."""
-        load_weights(model, weights)
+        anatomy, read_out = self.blueprint.anatomy, self.choice.kind.Client.read_out
+        load_weights(model, weights, anatomy.fixed)
         own = {n: torch.tensor(a, device=self.device) for n, a in own_weights(weights).items()}
-        read_out = self.choice.kind.Client.read_out
-        return WithReadOut(model, self.anatomy.output_layer, own, read_out) if own else model
+        return WithReadOut(model, anatomy.output_layer, own, read_out) if own else model
 
     def worker_model(self) -> nn.Module:
         """Return this thread's model, which serves one client after another."""
         if not hasattr(self._per_thread, "model"):
-            model: Any = self.new_model().to(self.device)
-            self._per_thread.model = model.to(memory_format=torch.channels_last)
+            self._per_thread.model = self.blueprint.for_work(self.device)
         reused: nn.Module = self._per_thread.model
         return reused
 
@@ -177,11 +153,12 @@ class ModelSetup:
             validation_fraction=settings.validation_fraction,
             seed=settings.seed,
             common_start=self.start,
-            draws_randomly=self.draws_randomly,
+            draws_randomly=self.blueprint.draws_randomly,
             task=self.task,
             vector=vector,
             coarse=partial(self.coarse_inputs, x),
-            anatomy=self.anatomy,
+            anatomy=self.blueprint.anatomy,
+            recipe=self.recipe,
             balanced_groups=settings.revision > 1,
             **particulars,
         )
@@ -193,7 +170,7 @@ class ModelSetup:
 
     def unlabelled(self, x: Array | Tensor, content: RecordDict, agreed: Agreed) -> Weights | None:
         """Return the final model of a new site without labels, if the method has one."""
-        learner = self.learner(x, None, server_round=self.settings.rounds)
+        learner = self.learner(x, None, server_round=self.settings.rounds, in_round=False)
         try:
             weights = self.client(learner, MemoryStore(), agreed).personalise_unlabelled(content)
         except NoLabelsError:
@@ -201,7 +178,7 @@ class ModelSetup:
         return None if weights is None or (self.statistic and VECTOR not in weights) else weights
 
     def method(self, store: Store, nodes: int, homes: Mapping[int, int]) -> Method:
-        settings, model = self.settings, self.new_model()
+        settings, blueprint = self.settings, self.blueprint
         federation = Federation(
             seed=settings.seed,
             fraction_train=settings.fraction_train,
@@ -209,9 +186,11 @@ class ModelSetup:
             server_lr=None if settings.server_lr == "auto" else settings.server_lr,
             clusters=2 if settings.clusters == "auto" else settings.clusters,
             statistic=settings.statistic,
-            head=self.anatomy.head,
-            buffers=buffer_names(model),
-            new_start=self.new_start,
+            rounds=settings.rounds,
+            head=blueprint.anatomy.head,
+            buffers=blueprint.buffers,
+            fixed=blueprint.anatomy.fixed,
+            new_start=blueprint.new_start,
             store=store,
         )
         if self.choice.kind.reference:
@@ -232,6 +211,17 @@ class ModelSetup:
             each = [np.tile(samples["vector"], (len(samples["y"]), 1)) for samples in pool]
             vectors = torch.tensor(np.concatenate(each), device=self.device)
         return self.learner(x, y, vectors=vectors, server_round=server_round).train(weights)
+
+
+def model_factory(name: str, arguments: str) -> Callable[..., Any]:
+    if not plugins.in_zoo(name):
+        return plugins.bound("model", name, arguments, positional=2)
+    from fedcond_app.learning import zoo
+
+    if zoo.library_of(name) is None:
+        raise plugins.unknown("model", name, plugins.BUILT_IN["model"])
+    given = plugins.checked(zoo.by_name, read_table(arguments, "model-args"), "model-args", 3)
+    return partial(zoo.by_name, name, **given)
 
 
 def load_statistic(name: str, arguments: str = "") -> Statistic | None:

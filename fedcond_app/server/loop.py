@@ -80,6 +80,8 @@ class RoundLoop:
             self._arrays = arrays
             if not all(np.isfinite(array).all() for array in self.weights.values()):
                 raise RunError(f"round {server_round}: the server's model diverged; try a lower lr")
+        elif self.method.expected:
+            self._run.progress.idle_rounds.append(server_round)
 
     def _evaluations(self, server_round: int) -> Iterable[Message]:
         if server_round not in self._settings.evaluation_rounds():

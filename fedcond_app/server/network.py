@@ -14,7 +14,7 @@ from fedcond_app.storage.card import Card, Entry
 def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
     with one_thread_each():
         setup = ModelSetup(settings, schema, run.engine.server_device)
-        setup.draws_randomly  # noqa: B018 - tries the model, before any client has to
+        setup.blueprint, setup.recipe  # noqa: B018 - tries them, before any client has to
         if settings.embedding and setup.statistic and run.engine.shares_disk:
             from fedcond_app.learning.embedding import backbone
 
@@ -39,6 +39,12 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
     card = Card(settings=config, data_schema=schema, clients=clients, **settled)
     stepless = f"{settings.method} has no server step, so it ignores server-optimizer"
     notes = [stepless] * (optimizer is None) + loop.method.notes()
+    if idle := run.progress.idle_rounds:
+        if len(idle) == settings.rounds:
+            raise RunError(
+                f"{settings.method} returned no model in any round, so nothing is trained"
+            )
+        notes.append(f"the method returned no model in round(s) {listing(idle)}")
     if absent := [c.name for node, c in enumerate(run.roster) if node not in results.final]:
         count = f"{len(absent)} of {len(run.roster)} clients"
         notes.append(
@@ -52,6 +58,6 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
         "scenario": run.engine.facts,
         "curve": results.curve(),
         "clients": results.clients(),
-        **run.progress.model_dump(include={"failures"}),
+        **run.progress.model_dump(include={"failures", "idle_rounds"}),
     }
-    return Outcome(loop.weights, card, entries)
+    return Outcome(setup.blueprint.whole(loop.weights), card, entries)

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fedcond.errors import InputError, suggestion
 from fedcond.partitions.dataset import Array
 from fedcond.strategies.core.protocols import MemoryStore
-from fedcond.strategies.core.weights import Weights, to_record
+from fedcond.strategies.core.weights import Weights, to_record, without
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.conditioning import set_vector
 from fedcond_app.learning.machine import one_thread_each
@@ -134,7 +134,9 @@ class SavedNetwork:
                 blind = setup.unlabelled(x, self._served, agreed)
                 return replace(self._model(blind, None), labelled=False) if blind else None
             vector = scaled(setup.summarise(x, y), self._card.scaling) if setup.statistic else None
-            learner = setup.learner(x, y, vector, server_round=setup.settings.rounds)
+            learner = setup.learner(
+                x, y, vector, server_round=setup.settings.rounds, in_round=False
+            )
             weights = setup.client(learner, MemoryStore(), agreed).personalise(self._served)
         return self._model(weights, vector, learner.steps)
 
@@ -142,18 +144,18 @@ class SavedNetwork:
     def _served(self) -> RecordDict:
         """What the method sends a client that never trained."""
         folder, rounds = self._folder, self._setup.settings.rounds
+        fixed = self._setup.blueprint.anatomy.fixed
         allow_messages()
         store = DiskStore(folder.server_store).at(rounds, rounds + 1)
         method = self._setup.method(store, len(self._card.clients), {})
         checkpoints = Checkpoints(folder.checkpoints)
         if method.Client.personal and rounds in checkpoints.rounds():
             method.restore(checkpoints.load(rounds).method_state)
-        content = method.serve(_NEW_SITE, to_record(read_arrays(folder.weights)))
+        content = method.serve(_NEW_SITE, to_record(without(fixed, read_arrays(folder.weights))))
         return method.message(_NEW_SITE, content, rounds).content
 
     def _model(self, weights: Weights, vector: Array | None, steps: int = 0) -> ClientModel:
-        module: Any = self._setup.new_model()
-        module = module.to(memory_format=torch.channels_last)
+        module = self._setup.blueprint.for_work(self._setup.device)
         if vector is not None:
             set_vector(module, np.asarray(vector))
         return ClientModel(self._setup, self._setup.predictor(module, weights).eval(), steps)

@@ -51,6 +51,7 @@ class Progress(BaseModel):
     agreed: dict[str, list[float]] = {}
     statistic: str | None = None  # what the survey has made of `auto`
     took_part: set[int] = set()
+    idle_rounds: list[int] = []  # in which a method that takes in models returned none
     scores: list[Score] = []
     failures: list[Failure] = []
 

@@ -16,6 +16,7 @@ class Federation:
     """The defaults suit a method that runs under Flower's own `Strategy.start`."""
 
     seed: int = 0
+    rounds: int | None = None
     fraction_train: float = 1.0
     server_optimizer: OptimizerName = "none"
     server_lr: float | None = None
@@ -23,6 +24,7 @@ class Federation:
     statistic: str = "none"  # as the user has set it
     head: tuple[str, ...] = ()
     buffers: frozenset[str] = frozenset()
+    fixed: frozenset[str] = frozenset()  # frozen or tied arrays, which do not travel
     new_start: Callable[[int], Weights] | None = None  # number 0 is the common start
     store: Store = field(default_factory=MemoryStore)
     # Given only to the references that declare a need for them:

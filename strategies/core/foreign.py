@@ -9,8 +9,19 @@ from flwr.serverapp import Grid, strategy as stock
 from flwr.serverapp.strategy import Strategy
 
 from fedcond.strategies.core.federation import Federation
-from fedcond.strategies.core.method import Aggregate, Client, Method
-from fedcond.strategies.core.weights import Weights, cast_like, from_record, number, to_record
+from fedcond.strategies.core.method import EXAMPLES, Aggregate, Client, Method
+from fedcond.strategies.core.weights import (
+    RunningMean,
+    Weights,
+    cast_like,
+    from_record,
+    mismatch,
+    number,
+    only,
+    to_record,
+    unpack,
+    without,
+)
 
 _STATELESS = (
     stock.FedAvg,
@@ -23,6 +34,8 @@ _STATELESS = (
     stock.DifferentialPrivacyServerSideFixedClipping,
     stock.DifferentialPrivacyClientSideFixedClipping,
 )
+# Running means and counters travel in a record of their own, which the strategy never sees.
+BUFFERS = "buffers"
 _GLOBAL_RANDOM = threading.Lock()
 
 
@@ -30,9 +43,14 @@ class ForeignClient(Client):
     """Trains the one model in the message, with the proximal term if Flower's FedProx asks."""
 
     def train(self, content: RecordDict) -> RecordDict:
-        (record,) = content.array_records.values()
+        (record,) = (r for name, r in content.array_records.items() if name != BUFFERS)
+        buffers = unpack(content, BUFFERS) if BUFFERS in content else {}
         pull = number(content, "proximal-mu", 0.0)
-        return self.reply(self.learner.train(from_record(record), pull=pull))
+        trained = self.learner.train(from_record(record) | buffers, pull=pull)
+        reply = self.reply(without(buffers, trained))
+        if buffers:
+            reply[BUFFERS] = to_record(only(buffers, trained))
+        return reply
 
 
 class Foreign(Method):
@@ -43,15 +61,24 @@ class Foreign(Method):
     def __init__(self, strategy: Strategy, federation: Federation) -> None:
         super().__init__(federation)
         self.strategy = strategy
+        self._current: Weights = {}
 
     def nodes_needed(self) -> int:
         names = ("min_train_nodes", "min_available_nodes")
         return max(getattr(layer, name, 0) for layer in self._layers() for name in names)
 
+    def replies_needed(self) -> int:
+        """With fewer, Bulyan only logs an error."""
+        robust = (layer for layer in self._layers() if isinstance(layer, stock.Bulyan))
+        return max((4 * layer.num_malicious_nodes + 3 for layer in robust), default=0)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self.expected = from_record(arrays)
+        self._current = from_record(arrays)
+        self.expected = without(self.federation.buffers, self._current)
+        buffers = to_record(only(self.federation.buffers, self._current))
+        arrays = to_record(self.expected) if buffers else arrays
         with _GLOBAL_RANDOM:
             before = random.getstate()
             random.seed(int(self.federation.rng("sample", server_round).integers(2**62)))
@@ -59,14 +86,30 @@ class Foreign(Method):
                 messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
             finally:
                 random.setstate(before)
+        for message in messages if buffers else ():
+            message.content = RecordDict({**message.content, BUFFERS: buffers})
         return sorted(messages, key=lambda message: message.metadata.dst_node_id)
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        arrays, metrics = self.strategy.aggregate_train(server_round, list(replies))
+        listed, mean = list(replies), RunningMean()
+        for content in (r.content for r in listed if not r.has_error() and BUFFERS in r.content):
+            mean.add(unpack(content, BUFFERS), number(content, EXAMPLES))
+            del content[BUFFERS]
+        arrays, metrics = self.strategy.aggregate_train(server_round, listed)
         if arrays is None:
             return None, metrics
-        weights = from_record(arrays)
-        return to_record({n: cast_like(weights[n], a) for n, a in self.expected.items()}), metrics
+        weights = self._current | from_record(arrays) | mean.result()
+        return to_record({n: cast_like(weights[n], a) for n, a in self._current.items()}), metrics
+
+    def fault(self, reply: Message) -> str | None:
+        if reason := super().fault(reply):
+            return reason
+        sent = unpack(reply.content, BUFFERS) if BUFFERS in reply.content else {}
+        return mismatch(sent, without(self.expected, self._current))
+
+    def notes(self) -> list[str]:
+        apart = "buffers, such as BatchNorm's, are averaged plainly, without clipping or noise"
+        return [apart] if self.federation.buffers else []
 
     def resume_obstacle(self) -> str | None:
         if hasattr(self.strategy, "state") and hasattr(self.strategy, "restore"):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fedcond.strategies.core.weights import Weights
@@ -23,6 +24,14 @@ class Batch:
     labels: Any
     own: Mapping[str, Any]  # the weights named `own/...`, without that prefix
     loss: Callable[[Any, Any], Any]  # the run's loss, of logits and labels
+
+
+@dataclass(frozen=True)
+class Step:
+    """The weights that move and their gradients, as PyTorch tensors. Change those in place."""
+
+    weights: Mapping[str, Any]
+    gradients: Mapping[str, Any]
 
 
 class Learner(Protocol):
@@ -58,6 +67,16 @@ class Learner(Protocol):
     def vector(self) -> NDArray[Any] | None:
         """The client's statistic as the model sees it, if the model is conditioned."""
 
+    @property
+    def rate(self) -> float:
+        """The learning rate of this round."""
+
+    def tensor(self, values: NDArray[Any]) -> Any:
+        """Return an array as a PyTorch tensor, on the device of the model."""
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Return a stream of its own for each purpose, client and round."""
+
     def coarse_inputs(self) -> NDArray[Any]:
         """Return the inputs as the sketch sees them, a row for each sample."""
 
@@ -76,12 +95,14 @@ class Learner(Protocol):
         lr_scale: float = 1.0,
         offset: NDArray[Any] | None = None,
         added_loss: Callable[[Batch], Any] | None = None,
+        on_gradients: Callable[[Step], None] | None = None,
     ) -> Weights:
-        """Run local SGD, adding `pull * (w - anchor)` to each gradient.
+        """Train locally, adding `pull * (w - anchor)` to each gradient.
 
         The anchor defaults to `weights`. Batches follow the round, or `as_round`. The rate is
         the run's, times `lr_scale`. `offset` is added to the logits in the loss, and
-        `added_loss(batch)` to the loss. Weights named `own/...` are trained with the rest.
+        `added_loss(batch)` to the loss. Weights named `own/...` are trained with the rest, and
+        those in `frozen` are not. `on_gradients(step)` runs before each step of the optimiser.
         """
 
     def loss(self, weights: Weights) -> float: ...

@@ -116,7 +116,7 @@ class ConditionalAdaptive(ConditionalSketch):
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)
         if self.params.head and self.federation.new_start and not self.federation.head:
-            raise ValueError("its logits come from no torch.nn.Linear layer, so set head = false")
+            raise ValueError("its logits come from no torch.nn.Linear layer, so name one in head")
         self._found: Weights = {}
 
     def survey(self, total: Callable[[Weights], Weights]) -> Agreement:

@@ -60,3 +60,17 @@ def test_the_output_layer_is_the_one_that_makes_the_logits():
     assert (found.output_layer, found.outputs, model.training) == ("out", 3, True)
     assert set(found.head) == {name for name in model.state_dict() if name.startswith("out.")}
     assert len(found.head) == 3
+
+
+def test_a_hook_changes_gradients_before_each_step(learner):
+    def correct(step):
+        step.gradients["1.weight"].add_(step.weights["0.weight"] * learner.tensor(np.float32(2)))
+
+    trained = learner.train(START, on_gradients=correct)
+    assert trained["1.weight"].ravel() == pytest.approx([3 - 6, -3 - 6])
+
+
+def test_a_part_can_be_trained_alone_or_nothing_at_all(learner):
+    start = START | {"1.weight": np.array([[1.0], [1]], "f")}
+    assert learner.train(start, frozen=["0.weight"])["1.weight"].ravel() == pytest.approx([4, -2])
+    assert (learner.train(start, frozen=start), learner.steps) == (start, 1)

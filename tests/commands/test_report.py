@@ -8,8 +8,8 @@ from helpers import SMALL, invoke
 from scipy import stats
 
 from fedcond.errors import InputError
-from fedcond.experiments.report.page import latex, markdown
-from fedcond.experiments.report.tables import shown_differences
+from fedcond.experiments.report.formats import latex, markdown
+from fedcond.experiments.report.tables import for_a_paper, shown_differences
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.measures import over_seeds, paired
 from fedcond.experiments.studies.on_ray import run_trial
@@ -52,6 +52,23 @@ def test_text_stays_text_in_markdown_and_latex():
     table = pd.DataFrame({"a_b": [r"\input{x} | 5% <b>"]})
     assert r"\\input{x} \| 5% \<b\>" in markdown(table)
     assert r"\textbackslash{}input\{x\} \textbar{} 5\%" in latex(table)
+
+
+def test_a_table_for_a_paper():
+    rows = [("a_b", "x", 0.9, 0.01), ("a_b", "y&", 0.8, 0.02), ("c", "y&", 0.7, math.nan)]
+    summary = pd.DataFrame(rows, columns=["case", "method", "mean", "sd"]).assign(
+        measure="accuracy"
+    )
+    assert latex(*for_a_paper(summary, "accuracy")).splitlines() == [
+        r"\begin{tabular}{lrr}",
+        r"\toprule",
+        r"method & a\_b & c \\",
+        r"\midrule",
+        r"x & \textbf{90.0 $\pm$ 1.0} & - \\",
+        r"y\& & 80.0 $\pm$ 2.0 & \textbf{70.0} \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
 
 
 def test_the_report_of_a_sweep(tmp_path):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import crash, on_training, outcome, weights_of
+from helpers import ROOT, crash, on_training, outcome, weights_of
 
 import fedcond
 from fedcond.errors import InputError, RunError
@@ -64,7 +64,12 @@ def test_conformance(method):
 
 @pytest.mark.parametrize(
     ("method", "check"),
-    [("Unseeded", "determinism"), ("EveryoneAlways", "partial"), ("Brittle", "failing client")],
+    [
+        ("Unseeded", "determinism"),
+        ("EveryoneAlways", "partial"),
+        ("Brittle", "failing client"),
+        ("Forgetful", "resume"),
+    ],
 )
 def test_conformance_catches_each_fault(method, check):
     with pytest.raises(AssertionError, match=check):
@@ -248,3 +253,14 @@ def test_ifca_and_dac_find_the_clusters(train):
     assert train(method="ifca", **settings)["summary"]["adjusted_rand_index"] == 1
     dac = train(method="dac", method_args="peers = 2", **settings)
     assert dac["summary"]["own_cluster_peers"] > 0.8
+
+
+def test_the_example_with_its_own_loss_and_message_conforms(train, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "plugin")
+    fedcond.check_strategy(method := "fedcond_example.anchored:Anchored")
+    plain, slack, pulled = (
+        train(method=name, method_args=arguments)
+        for name, arguments in (("fedavg", ""), (method, "pull = 0"), (method, ""))
+    )
+    assert plain["model_sha256"] == slack["model_sha256"] != pulled["model_sha256"]
+    assert plain["summary"]["bytes_up"] < pulled["summary"]["bytes_up"]

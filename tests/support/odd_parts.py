@@ -118,3 +118,30 @@ def counting_mod(message, context, call):
     if "facts" in reply.content:
         reply.content["facts"]["messages"] = own["messages"]
     return reply
+
+
+class Idle(fedcond.FedAvg):
+    class Params(fedcond.Params):
+        rounds: list[int]
+
+    def aggregate_train(self, server_round, replies):
+        idle = server_round in self.params.rounds
+        return (None, None) if idle else super().aggregate_train(server_round, replies)
+
+
+class Forgetful(fedcond.FedAvg):
+    """Counts its rounds, and leaves that out of its state."""
+
+    calls = 0
+
+    def combine(self, updates):
+        self.calls += 1
+        return {name: mean / self.calls for name, mean in fedcond.average(updates).items()}
+
+
+def every_other_round(now, rounds):
+    return now % 2
+
+
+def negated(sample):
+    return 1 - sample

@@ -1,0 +1,150 @@
+"""How the run's model is built and conditioned, from what trying it out has shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedcond.errors import InputError, one_line, suggestion
+from fedcond.partitions.randomness import generator
+from fedcond.strategies.core.weights import Weights
+from fedcond_app.config.settings import Settings
+from fedcond_app.learning.anatomy import Anatomy, arrays_of, entry_layer
+from fedcond_app.learning.conditioning import condition_at, dense_layers
+from fedcond_app.learning.machine import seeded_torch
+from fedcond_app.learning.tensors import aliases, buffer_names, read_weights, unchanging
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    size: int
+    shapes_head: bool
+
+
+@dataclass(frozen=True)
+class _Trial:
+    channels_last: bool
+    draws_randomly: bool
+    output_layer: str | None
+    entry_layer: str | None
+
+
+class Blueprint:
+    """`batch` holds a few made-up inputs, on the CPU."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        factory: Callable[[], Any],
+        batch: Tensor,
+        classes: int,
+        conditioning: Conditioning | None,
+    ) -> None:
+        self._settings, self._name, self._factory = settings, name, factory
+        self._batch, self._classes, self._conditioning = batch, classes, conditioning
+        with seeded_torch(0):
+            self._trial = self._try(self._plain())
+        self.draws_randomly = self._trial.draws_randomly
+        model = self.build()
+        fixed = unchanging(model) if settings.revision > 1 else frozenset()
+        self._aliases, self._first = aliases(model), read_weights(model)
+        self.start = {name: array for name, array in self._first.items() if name not in fixed}
+        self.buffers = buffer_names(model) - fixed
+        found = Anatomy(self._trial.output_layer, (), classes, fixed)
+        head = arrays_of(model, self._head_layer(model))
+        self.anatomy = replace(found, head=tuple(name for name in head if name not in fixed))
+
+    def build(self, draw: int = 0) -> nn.Module:
+        """Its plain layers start the same with or without conditioning."""
+        with seeded_torch(int(generator(self._settings.seed, "start", draw).integers(2**62))):
+            model = self._plain()
+            if self._conditioning:
+                self._condition(model, self._conditioning)
+        return model
+
+    def for_work(self, device: torch.device) -> nn.Module:
+        return _laid_out(self.build().to(device), self._trial.channels_last)
+
+    def new_start(self, draw: int) -> Weights:
+        return read_weights(self.build(draw), self.anatomy.fixed)
+
+    def whole(self, weights: Weights) -> Weights:
+        """Add what never travels, so that a saved model is a whole `state_dict`."""
+        known = self._first | weights
+        return weights | {n: known[self._aliases.get(n, n)] for n in self.anatomy.fixed}
+
+    def _plain(self) -> nn.Module:
+        model = self._factory()
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model={self._name} did not return a torch.nn.Module")
+        if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
+            with torch.no_grad():
+                self._logits(model.eval(), _in_usual_order(self._batch))
+        return model.train()
+
+    def _try(self, model: nn.Module) -> _Trial:
+        before, channels_last = torch.get_rng_state(), True
+        with torch.no_grad():
+            try:
+                _laid_out(model, channels_last)(self._batch)
+            except Exception:  # such as a `.view`, which needs PyTorch's usual order in memory
+                _laid_out(model, channels_last := False)
+            self._logits(model, self._batch)
+        draws = not torch.equal(before, torch.get_rng_state())
+        output = self._settings.head or Anatomy.of(model, self._batch).output_layer
+        if output is not None and output not in (names := dict(model.named_modules())):
+            raise InputError(f"head={output} is no layer of the model; {suggestion(output, names)}")
+        entry = entry_layer(model, self._batch) if self._conditioning else None
+        return _Trial(channels_last, draws, output, entry)
+
+    def _logits(self, model: nn.Module, batch: Tensor) -> None:
+        try:
+            output = model(batch)
+        except Exception as error:
+            raise InputError(f"model={self._name} fails: {one_line(error)}") from None
+        if not isinstance(output, Tensor):
+            raise InputError(
+                f"model={self._name} returns a {type(output).__name__}: "
+                "wrap it in a module whose forward returns the logits alone"
+            )
+        if output.shape != (len(batch), self._classes):
+            shape = tuple(output.shape)[1:]
+            raise InputError(f"model={self._name} gives {shape}, not {self._classes} logits")
+
+    def _head_layer(self, model: nn.Module) -> str | None:
+        if self._settings.revision > 1 or self._settings.head:
+            return self._trial.output_layer
+        return next(reversed(dense_layers(model)), None)
+
+    def _condition(self, model: nn.Module, conditioning: Conditioning) -> None:
+        entry = self._trial.entry_layer
+        if self._settings.revision == 1:
+            entry = next(iter(dense_layers(model)), None)
+        if not entry:
+            raise InputError(
+                f"model={self._name} cannot be conditioned: it runs no torch.nn.Linear layer "
+                "through which a client's vector would reach the logits"
+            )
+        head = self._head_layer(model) if conditioning.shapes_head else None
+        if head is not None and not isinstance(model.get_submodule(head), nn.Linear):
+            raise InputError(f"head={head} is no torch.nn.Linear layer, so no vector can shape it")
+        condition_at(model, conditioning.size, entry, head, as_plain=self._settings.revision == 1)
+
+
+def _laid_out(model: Any, channels_last: bool) -> nn.Module:
+    if channels_last:
+        model.to(memory_format=torch.channels_last)
+    else:
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = _in_usual_order(tensor.data)
+        model.register_forward_pre_hook(lambda _, inputs: _in_usual_order(inputs[0]))
+    laid_out: nn.Module = model
+    return laid_out
+
+
+def _in_usual_order(tensor: Tensor) -> Tensor:
+    # With one channel both orders count as contiguous, so `contiguous` would change nothing.
+    return tensor.clone(memory_format=torch.contiguous_format)
