@@ -1,17 +1,20 @@
 """For notebooks: settings in, data frames out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 
 from fedcond.errors import InputError
+from fedcond.experiments.in_memory import as_file
 from fedcond.experiments.studies.comparison import Comparison
 from fedcond.experiments.studies.measures import Study
 from fedcond_app.config.base import kebab
 from fedcond_app.config.check import check_settings
-from fedcond_app.config.settings import as_stored
+from fedcond_app.config.objects import name_of
+from fedcond_app.config.settings import DataSettings, as_stored
 from fedcond_app.launch.launchers import launcher_for
 from fedcond_app.server.observers import Observer
 from fedcond_app.serving.runs import open_model
@@ -58,17 +61,39 @@ class Result:
         return f"<Result of {self.config['method']}: accuracy {self.summary['accuracy']:.3f}>"
 
 
+@dataclass(frozen=True)
+class Round:
+    """A round that is over. A round's evaluation reaches `curve` with the next round."""
+
+    number: int
+    curve: pd.DataFrame
+
+
+@dataclass
+class _Calling(Observer):
+    on_round: Callable[[Round], object]
+
+    def stops(self, server_round: int, curve: Callable[[], list[dict[str, Any]]]) -> bool:
+        return bool(self.on_round(Round(server_round, pd.DataFrame(curve()))))
+
+
 def run(
     settings: Mapping[str, Any] | None = None,
     /,
     *,
     engine: str = "inprocess",
     workers: int | None = None,
+    on_round: Callable[[Round], object] | None = None,
     **more: Any,
 ) -> Result:
-    """Train one method. Settings come as a mapping, as keywords with underscores, or both."""
+    """Train one method. Settings come as a mapping, as keywords with underscores, or both.
+
+    `on_round` is called with a `Round` after each. If it returns true, the run ends there.
+    """
+    if on_round and engine != "inprocess":
+        raise InputError("on_round needs engine='inprocess': Flower's server is another process")
     checked = check_settings(merged(settings, more)).placed()
-    launcher_for(engine, workers).run(checked, Observer())
+    launcher_for(engine, workers).run(checked, _Calling(on_round) if on_round else Observer())
     return Result(checked.out)
 
 
@@ -76,19 +101,22 @@ def compare(
     settings: Mapping[str, Any] | None = None,
     /,
     *,
-    methods: Sequence[str] = (),
+    methods: Sequence[str | type] = (),
     seeds: int = 1,
     engine: str = "inprocess",
     workers: int | None = None,
     **more: Any,
 ) -> pd.DataFrame:
     """Train several methods fairly, and return a row for each method and seed."""
-    comparison = Comparison(merged(settings, more), methods, seeds)
+    names = [method if isinstance(method, str) else name_of(method) for method in methods]
+    comparison = Comparison(merged(settings, more), names, seeds)
     comparison.run(launcher_for(engine, workers), Observer())
     return Study.read(comparison.folder.path).trials.drop(columns="case")
 
 
 def merged(settings: Mapping[str, Any] | None, more: Mapping[str, Any]) -> dict[str, Any]:
-    """A class or function may stand for its `module:name`."""
+    """Put names in the place of objects, and a file in the place of data."""
     values = {kebab(key): value for key, value in {**(settings or {}), **more}.items()}
-    return {k: f"{v.__module__}:{v.__qualname__}" if callable(v) else v for k, v in values.items()}
+    if not isinstance(data := values.get("dataset", ""), str | Path):
+        values |= as_file(data, DataSettings(data_dir=str(values.get("data-dir", ""))).cache)
+    return {key: name_of(value) if callable(value) else value for key, value in values.items()}

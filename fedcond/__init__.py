@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedcond.errors import InputError as InputError, RunError as RunError
-    from fedcond.experiments.api import Result as Result, compare as compare, run as run
+    from fedcond.experiments.api import (
+        Result as Result,
+        Round as Round,
+        compare as compare,
+        run as run,
+    )
     from fedcond.experiments.conformance import check_strategy as check_strategy
     from fedcond.partitions.dataset import Dataset as Dataset
     from fedcond.partitions.population import Population as Population
@@ -51,7 +56,7 @@ if not Path(__file__).with_name("strategies").is_dir():
 
 # Each is imported on first use, so that a plug-in pays only for what it takes.
 _HOMES = {
-    "fedcond.experiments.api": "Result compare run",
+    "fedcond.experiments.api": "Result Round compare run",
     "fedcond.experiments.conformance": "check_strategy",
     "fedcond.errors": "InputError RunError",
     "fedcond_app.learning.conditioning": "condition set_vector",

@@ -73,7 +73,7 @@ class NetworkRunner:
         x, y = data.tests(state, setup)
         sums = task.sums(predict_logits(model, tests := setup.encode(x)), y)
         content = RecordDict()
-        if now == self._settings.rounds:
+        if context.last:
             client.facts |= self._score_on_others(model, state)
             if client.personal or not state.engine.shares_disk:
                 content = text_record(model_sha256=self._keep(weights, state, context))

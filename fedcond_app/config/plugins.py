@@ -15,6 +15,7 @@ from typing import Any, Literal, get_type_hints
 from pydantic import ConfigDict, create_model
 
 from fedcond.errors import InputError, one_line, suggestion
+from fedcond_app.config import objects
 from fedcond_app.config.base import read_table, validated
 
 Kind = Literal["method", "statistic", "model", "shift", "optimizer", "lr-schedule", "loss"]
@@ -125,6 +126,8 @@ def current_name(target: str) -> str:
 
 
 def import_target(target: str, setting: str) -> Any:
+    if target.startswith(objects.PREFIX):
+        return objects.held(target)
     module, _, attribute = target.partition(":")
     # Last on the path, where a folder of the user's cannot hide an installed package.
     if not module.startswith(_OURS) and (folder := plugin_folder()) not in sys.path:

@@ -1,6 +1,7 @@
 """Every setting of a run: the same keys in `--run-config`, on the command line and in sweeps."""
 
 import os
+import re
 import secrets
 import time
 from collections.abc import Mapping
@@ -29,7 +30,8 @@ FILE_KEYS = ("label-column", "missing-values", "header", "decimal", "encoding")
 SITE_COUNT_KEYS = frozenset({"clients", "unseen-clients"})
 # These change how a run is carried out, not what it computes, so a resumed run may change them.
 EXECUTION_KEYS = frozenset(
-    {"out", "resume", "data-dir", "timeout", "quorum", "checkpoint-every", "tensorboard", "device"}
+    {"out", "resume", "data-dir", "timeout", "quorum", "checkpoint-every", "device"}
+    | {"tensorboard", "mlflow"}
 )
 
 
@@ -111,6 +113,8 @@ class DataSettings(Checked):
             found = next(filter(Path.exists, places), None)
             if value and value not in (*NAMES, SITES) and found:
                 changes[name] = f"{scheme}{found.absolute()}"
+        if store := re.fullmatch(r"sqlite:///([^/].*)", getattr(self, "mlflow", "")):
+            changes["mlflow"] = f"sqlite:///{Path(store[1]).absolute()}"
         return self.model_copy(update=changes)
 
 
@@ -129,6 +133,10 @@ class RunSettings(DataSettings):
     def named_unseen(self) -> int:
         unseen = getattr(self, "unseen_clients", 0)
         return 0 if unseen == "auto" else unseen
+
+    def deciding(self) -> dict[str, Any]:
+        """Return the settings that a result depends on."""
+        return {key: value for key, value in self.as_config().items() if key not in EXECUTION_KEYS}
 
     def loaded_mods(self) -> list[Any]:
         return [plugins.import_target(m, f"mods={m}") for m in read_list(self.mods, "mods")]
@@ -213,6 +221,7 @@ class Settings(RunSettings):
     checkpoint_every: Count = Field(
         1, description="Rounds between checkpoints; 0 for the last only"
     )
+    mlflow: str = Field("", description="A tracking URI to log to, such as `sqlite:///mlflow.db`")
     tensorboard: bool = Field(False, description="Log evaluations to the run folder")
 
     def task_of(self, server_round: int) -> int:

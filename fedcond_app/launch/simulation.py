@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcond.errors import InputError, one_line
+from fedcond_app.config.objects import require_importable
 from fedcond_app.config.settings import RunSettings
 from fedcond_app.data.simulation import populate
 from fedcond_app.launch.offline import private_environment, scratch_root
@@ -31,6 +32,7 @@ class FlowerLauncher:
     gpus: float = 0.0
 
     def run(self, settings: RunSettings, observer: Observer) -> dict[str, Any]:
+        require_importable(settings.as_config())
         folder = RunFolder.of(settings := settings.placed())
         settings = folder.admit(settings)
         options = ["--federation-config", self._federation_config()]

@@ -12,16 +12,15 @@ from fedcond_app.server.agreements import agree_on_scaling, survey
 from fedcond_app.server.grid import ClientGrid
 from fedcond_app.server.results import Results
 from fedcond_app.server.run import Run
-from fedcond_app.server.tensorboard import TensorBoard
+from fedcond_app.server.trackers import Trackers
 from fedcond_app.storage.checkpoints import Score
 from fedcond_app.transport.messages import text_of
 
 
 class RoundLoop:
-    def __init__(self, run: Run, setup: ModelSetup) -> None:
-        self._run, self._settings = run, setup.settings
+    def __init__(self, run: Run, setup: ModelSetup, trackers: Trackers) -> None:
+        self._run, self._settings, self._trackers = run, setup.settings, trackers
         self._build(setup)
-        self._board = TensorBoard(run.folder) if self._settings.tensorboard else None
         self._moved_when_scored = self._reported = 0
 
     def _build(self, setup: ModelSetup) -> None:
@@ -53,15 +52,19 @@ class RoundLoop:
             if survey(run, self._grid, self.method):
                 self._take_up(self.method.state())
             run.save(self.weights, self.method.state())
-        for server_round in range(run.progress.round + 1, rounds + 1):
-            self._train(server_round)
-            run.progress.round = server_round
+        while (now := run.progress.round) < rounds and not run.progress.stopped:
+            self._train(now := now + 1)
+            run.progress.round = now
             run.tick()
-            if server_round == rounds or (every and server_round % every == 0):
+            if now == rounds or (every and now % every == 0):
                 run.save(self.weights, self.method.state())
             self._report()
-        run.enter(rounds + 1)
-        for _ in self._grid.exchange((), self._evaluations(rounds), self._record):
+            if run.observer.stops(now, lambda: self._results().curve()) and now < rounds:
+                run.progress.stopped = True
+                run.save(self.weights, self.method.state())
+        run.enter(now + 1)
+        run.tell(last=True)
+        for _ in self._grid.exchange((), self._evaluations(now), self._record):
             pass
         run.tick()
         self._report()
@@ -84,7 +87,7 @@ class RoundLoop:
             self._run.progress.idle_rounds.append(server_round)
 
     def _evaluations(self, server_round: int) -> Iterable[Message]:
-        if server_round not in self._settings.evaluation_rounds():
+        if not (self._run.context.last or server_round in self._settings.evaluation_rounds()):
             return ()
         method, arrays, progress = self.method, self._arrays, self._run.progress
         self._moved_when_scored = progress.bytes_up + progress.bytes_down
@@ -106,15 +109,17 @@ class RoundLoop:
             )
         )
 
+    def _results(self) -> Results:
+        return Results(self._run.roster, self._run.progress, self.setup.task.headline)
+
     def _report(self) -> None:
         run = self._run
         run.announce()
         if self._reported < len(run.progress.scores):
             self._reported = len(run.progress.scores)
-            results = Results(run.roster, run.progress, self.setup.task.headline)
+            results = self._results()
             results.write_metrics(run.folder)
-            if self._board:
-                self._board.log(results)
+            self._trackers.log(results)
 
     def _resume(self) -> None:
         if obstacle := self.method.resume_obstacle():

@@ -8,6 +8,7 @@ from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.server.loop import RoundLoop
 from fedcond_app.server.results import Results, versions
 from fedcond_app.server.run import Outcome, Run
+from fedcond_app.server.trackers import Trackers
 from fedcond_app.storage.card import Card, Entry
 
 
@@ -19,8 +20,15 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
             from fedcond_app.learning.embedding import backbone
 
             backbone(settings)  # a missing one is bad input, not every client's failure
-        loop = RoundLoop(run, setup)
-        loop.run()
+        trackers = Trackers(run, settings)
+        with trackers.following() as summary:
+            (loop := RoundLoop(run, setup, trackers)).run()
+            outcome = _outcome(run, settings, loop)
+            summary |= outcome.entries["summary"]
+    return outcome
+
+
+def _outcome(run: Run, settings: Settings, loop: RoundLoop) -> Outcome:
     setup = loop.setup
     results = Results(run.roster, run.progress, setup.task.headline)
     if not any(run.roster[client].seen for client in results.final):
@@ -35,29 +43,36 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
         run.roster[index].name: Entry(index=index, model_sha256=score.model_sha256)
         for index, score in results.final.items()
     }
+    stopped = run.progress.round if run.progress.stopped else None
     settled = run.progress.model_dump(include={"scaling", "agreed"})
-    card = Card(settings=config, data_schema=schema, clients=clients, **settled)
-    stepless = f"{settings.method} has no server step, so it ignores server-optimizer"
-    notes = [stepless] * (optimizer is None) + loop.method.notes()
-    if idle := run.progress.idle_rounds:
-        if len(idle) == settings.rounds:
-            raise RunError(
-                f"{settings.method} returned no model in any round, so nothing is trained"
-            )
-        notes.append(f"the method returned no model in round(s) {listing(idle)}")
-    if absent := [c.name for node, c in enumerate(run.roster) if node not in results.final]:
-        count = f"{len(absent)} of {len(run.roster)} clients"
-        notes.append(
-            f"{count} failed the last evaluation, and no figure has them: {listing(absent)}"
-        )
+    card = Card(
+        settings=config, data_schema=setup.schema, clients=clients, stopped_after=stopped, **settled
+    )
     entries = {
         "versions": versions(),
         "server_optimizer": optimizer,
-        "notes": notes,
+        "notes": _notes(run, settings, loop, results),
         "summary": results.summary(settings, loop.method.latest_peers()),
+        "stopped_after": stopped,
         "scenario": run.engine.facts,
         "curve": results.curve(),
         "clients": results.clients(),
         **run.progress.model_dump(include={"failures", "idle_rounds"}),
     }
     return Outcome(setup.blueprint.whole(loop.weights), card, entries)
+
+
+def _notes(run: Run, settings: Settings, loop: RoundLoop, results: Results) -> list[str]:
+    method, progress, notes = settings.method, run.progress, loop.method.notes()
+    if loop.setup.choice.server_optimizer is None:
+        notes.insert(0, f"{method} has no server step, so it ignores server-optimizer")
+    if progress.stopped:
+        notes.append(f"it was stopped after round {progress.round} of {settings.rounds}")
+    if idle := progress.idle_rounds:
+        if len(idle) == progress.round:
+            raise RunError(f"{method} returned no model in any round, so nothing is trained")
+        notes.append(f"the method returned no model in round(s) {listing(idle)}")
+    if absent := [c.name for node, c in enumerate(run.roster) if node not in results.final]:
+        count, names = f"{len(absent)} of {len(run.roster)} clients", listing(absent)
+        notes.append(f"{count} failed the last evaluation, and no figure has them: {names}")
+    return notes

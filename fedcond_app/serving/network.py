@@ -94,6 +94,7 @@ class _Whole(nn.Module):
 class SavedNetwork:
     def __init__(self, folder: RunFolder, card: Card, settings: Settings) -> None:
         self._folder, self._card = folder, card
+        self._rounds = card.stopped_after or settings.rounds
         self._setup = ModelSetup(settings, card.data_schema, "cpu")
 
     def client(self, name: str | None = None) -> ClientModel:
@@ -107,7 +108,7 @@ class SavedNetwork:
         file = self._folder.weights
         if entry.model_sha256 and (self._setup.choice.kind.Client.personal or not file.exists()):
             file = self._folder.personal_model(entry.model_sha256)
-        statistic = self._folder.statistic(entry.index, settings.task_of(settings.rounds))
+        statistic = self._folder.statistic(entry.index, settings.task_of(self._rounds))
         needed = [file, statistic] if self._setup.statistic else [file]
         at_the_server = settings.deployed and self._folder.manifest.exists()
         if at_the_server and not all(map(Path.exists, needed)):
@@ -134,16 +135,14 @@ class SavedNetwork:
                 blind = setup.unlabelled(x, self._served, agreed)
                 return replace(self._model(blind, None), labelled=False) if blind else None
             vector = scaled(setup.summarise(x, y), self._card.scaling) if setup.statistic else None
-            learner = setup.learner(
-                x, y, vector, server_round=setup.settings.rounds, in_round=False
-            )
+            learner = setup.learner(x, y, vector, server_round=self._rounds, in_round=False)
             weights = setup.client(learner, MemoryStore(), agreed).personalise(self._served)
         return self._model(weights, vector, learner.steps)
 
     @cached_property
     def _served(self) -> RecordDict:
         """What the method sends a client that never trained."""
-        folder, rounds = self._folder, self._setup.settings.rounds
+        folder, rounds = self._folder, self._rounds
         fixed = self._setup.blueprint.anatomy.fixed
         allow_messages()
         store = DiskStore(folder.server_store).at(rounds, rounds + 1)

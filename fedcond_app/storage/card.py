@@ -28,6 +28,7 @@ class Card(BaseModel):
     data_schema: Schema
     scaling: Scaling | None = None
     agreed: dict[str, list[float]] = {}
+    stopped_after: int | None = None  # a round before the last of the settings
     clients: dict[str, Entry] = {}
     # An ensemble's combiner, its sites in order, and the site that holds this copy:
     method: str = ""

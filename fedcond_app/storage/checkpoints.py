@@ -43,6 +43,7 @@ class Progress(BaseModel):
     """All that the round loop has counted by the end of a round."""
 
     round: int = 0
+    stopped: bool = False  # by its user, before its last round
     bytes_up: int = 0
     bytes_down: int = 0
     evaluation_bytes: int = 0

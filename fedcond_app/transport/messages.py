@@ -21,6 +21,7 @@ class RoundContext(BaseModel, frozen=True):
     folder: str = ""  # the run folder, in simulation
     revision: int = REVISION  # a resumed run's own, which a bare `flwr run` cannot know
     round: int = 0
+    last: bool = False  # whether training is over
     data_schema: Schema | None = None
     scaling: Scaling | None = None
     agreed: dict[str, list[float]] = {}
