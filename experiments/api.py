@@ -118,5 +118,6 @@ def merged(settings: Mapping[str, Any] | None, more: Mapping[str, Any]) -> dict[
     """Put names in the place of objects, and a file in the place of data."""
     values = {kebab(key): value for key, value in {**(settings or {}), **more}.items()}
     if not isinstance(data := values.get("dataset", ""), str | Path):
-        values |= as_file(data, DataSettings(data_dir=str(values.get("data-dir", ""))).cache)
+        place = DataSettings.model_validate({"data_dir": str(values.get("data-dir", ""))})
+        values |= as_file(data, place.cache)
     return {key: name_of(value) if callable(value) else value for key, value in values.items()}

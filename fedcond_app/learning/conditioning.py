@@ -85,8 +85,8 @@ class ConditionedLinear(nn.Linear):
         own = functional.linear(_SHAPED_HEAD * vector, shaping)
         own = own.unflatten(-1, (self.out_features, self.in_features))
         if self.inner is not None:
-            shared: Tensor = self.inner(features)
-            return _SHARED_HEAD * shared + (own @ features.unsqueeze(-1)).squeeze(-1)
+            shaped = torch.matmul(own, features.unsqueeze(-1)).squeeze(-1)
+            return torch.add(shaped, self.inner(features), alpha=_SHARED_HEAD)
         weight = torch.add(own, self.weight, alpha=_SHARED_HEAD)
         if vector.ndim == 1:
             return functional.linear(features, weight, self.bias)

@@ -109,7 +109,7 @@ class ModelSetup:
         classes, statistic = len(self.schema.classes), self.statistic
         factory = partial(self._factory, self.schema.input_shape, classes)
         batch = self.encode(self.made_up_inputs(_TRIAL_BATCH)).cpu()
-        conditioning = statistic and Conditioning(self.vector_size, statistic.shapes_head)
+        conditioning = Conditioning(self.vector_size, statistic.shapes_head) if statistic else None
         return Blueprint(self.settings, self.model_name, factory, batch, classes, conditioning)
 
     @cached_property

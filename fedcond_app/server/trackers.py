@@ -31,8 +31,10 @@ class Trackers:
             if point[key] is not None
         ]
         self._logged = len(curve)
-        for tracker in filter(None, (self._board, self._mlflow)):
-            tracker.log(points)
+        if self._board:
+            self._board.log(points)
+        if self._mlflow:
+            self._mlflow.log(points)
 
     @contextmanager
     def following(self) -> Iterator[dict[str, Any]]:
