@@ -1,0 +1,147 @@
+"""FedProto: clients keep their models, and share class means of features (Tan et al. 2022)."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+from pydantic import NonNegativeFloat, PositiveInt
+
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.method import Aggregate, Client, Method, Params
+from fedcond.strategies.core.protocols import OWN, Batch
+from fedcond.strategies.core.weights import (
+    Weights,
+    added,
+    from_record,
+    number,
+    only,
+    require_finite,
+    to_record,
+    unpack,
+)
+
+# A class whose share is 0 has no prototype.
+MEANS, SHARES = _PROTOTYPES = ("prototypes/means", "prototypes/shares")
+_RULED_OUT = 20.0  # how far below all other logits a class lies that cannot be predicted
+
+
+class FedProtoParams(Params):
+    lam: NonNegativeFloat = 1.0  # the weight of the pull towards the prototypes
+    # By the nearest prototype of a class that the client holds, of any class, or by its own head.
+    predict: Literal["held", "all", "head"] = "held"
+    by_samples: bool = False  # whether a client's mean counts for its samples, or once
+    newcomer_rounds: PositiveInt = 100  # the most that a newcomer catches up with
+
+
+class FedProtoClient(Client):
+    personal = True
+    params: FedProtoParams
+
+    def train(self, content: RecordDict) -> RecordDict:
+        model = self._train(self.store.get("model") or self.learner.start(), unpack(content))
+        self.store.put("model", require_finite(model))
+        return self.reply(self._prototypes(model))
+
+    def personalise(self, content: RecordDict) -> Weights:
+        shared = unpack(content)
+        model = self.store.get("model") or self._caught_up(content)
+        if self.params.predict == "head":
+            return model
+        own = self._prototypes(model)
+        known, held = (shared or own)[SHARES] > 0, own[SHARES] > 0
+        means = np.where(known[:, None], (shared or own)[MEANS], own[MEANS])
+        allowed = held if self.params.predict == "held" else held | known
+        return model | {f"{OWN}means": means, f"{OWN}allowed": allowed.astype(np.float32)}
+
+    @staticmethod
+    def read_out(own: Mapping[str, Any], features: Any, logits: Any) -> Any:
+        # Minus half the squared distance, less what all classes have in common.
+        nearness = features @ own["means"].T - own["means"].square().sum(1) / 2
+        return nearness.where(own["allowed"] > 0, nearness.amin(1, keepdim=True) - _RULED_OUT)
+
+    def _caught_up(self, content: RecordDict) -> Weights:
+        """No weights are shared, so a newcomer trains as long as an average client has."""
+        due = round(number(content, "server-round") * number(content, "fraction-train"))
+        model, shared = self.learner.start(), unpack(content)
+        for missed in range(min(max(due, 1), self.params.newcomer_rounds)):
+            model = self._train(model, shared, missed + 1)
+        return model
+
+    def _train(self, model: Weights, shared: Weights, as_round: int | None = None) -> Weights:
+        if not shared:
+            return self.learner.train(model, as_round=as_round)
+        means, known = self.learner.tensor(shared[MEANS]), self.learner.tensor(shared[SHARES] > 0)
+
+        def pull(batch: Batch) -> Any:
+            gaps = (batch.features - means[batch.labels]) * known[batch.labels, None]
+            loss = self.params.lam * gaps.square().mean()
+            return loss - loss.detach()  # its gradient alone: the reported loss stays the task's
+
+        return self.learner.train(model, as_round=as_round, added_loss=pull)
+
+    def _prototypes(self, model: Weights) -> Weights:
+        members = self.learner.labels == np.arange(self.learner.classes)[:, None]
+        counts = members.sum(axis=1)
+        means = members @ self.learner.features(model).astype(np.float64) / counts.clip(1)[:, None]
+        shares = counts if self.params.by_samples else counts > 0
+        return {MEANS: means.astype(np.float32), SHARES: shares.astype(np.float32)}
+
+
+class FedProto(Method):
+    """The prototypes are saved among the server's arrays, whose network is never trained."""
+
+    Params = FedProtoParams
+    Client = FedProtoClient
+
+    def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
+        super().__init__(federation, **arguments)
+        if self.federation.new_start and not (self.federation.head or self.federation.fixed):
+            raise ValueError("no torch.nn.Linear layer makes the logits, so name the layer in head")
+        self._current: Weights = {}
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._current = from_record(arrays)
+        self.expected = only(_PROTOTYPES, self._current)
+        nodes = self.federation.sample(server_round, grid.get_node_ids())
+        return [self.message(n, self.serve(n, arrays), server_round, config) for n in nodes]
+
+    def fault(self, reply: Message) -> str | None:
+        if reply.has_error():
+            return super().fault(reply)
+        own, before = unpack(reply.content), self.expected
+        if MEANS not in own or own[MEANS].ndim != 2:
+            return "it holds no class means"
+        if SHARES in own and (own[SHARES] < 0).any():
+            return "a class has a negative share"
+        # The first sound reply tells the server how many classes and features there are.
+        shapes = {MEANS: own[MEANS].shape, SHARES: own[MEANS].shape[:1]}
+        self.expected = before or {n: np.zeros(shape, np.float32) for n, shape in shapes.items()}
+        if reason := super().fault(reply):
+            self.expected = before
+        return reason
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        sums: Weights = {}
+        for _, content in self.accepted(replies):
+            own = unpack(content)
+            shares = own[SHARES].astype(np.float64)
+            sums = added(sums, {MEANS: own[MEANS] * shares[:, None], SHARES: shares})
+        if not sums:
+            return None, None
+        # A class that none of this round's clients holds keeps its prototype.
+        heard, old = sums[SHARES] > 0, self._current
+        means = sums[MEANS] / np.where(heard, sums[SHARES], 1)[:, None]
+        new = {
+            MEANS: np.where(heard[:, None], means, old.get(MEANS, 0)).astype(np.float32),
+            SHARES: np.where(heard, sums[SHARES], old.get(SHARES, 0)).astype(np.float32),
+        }
+        return to_record(old | new), None
+
+    def serve(self, node: int, arrays: ArrayRecord) -> RecordDict:
+        prototypes = ArrayRecord({n: a for n, a in arrays.items() if n in _PROTOTYPES})
+        config = ConfigRecord({"fraction-train": self.federation.fraction_train})
+        return RecordDict({"arrays": prototypes, "config": config})
