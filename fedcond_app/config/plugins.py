@@ -46,6 +46,7 @@ _METHODS = {
     "knn-per": "knn_per:KnnPer",
     "fedrod": "fedrod:FedRod",
     "flux": "flux:Flux",
+    "fedala": "fedala:FedAla",
 }
 _CLUSTERED = "iid label subclass rotation semantic permutation domain combined"
 BUILT_IN: dict[Kind, dict[str, str]] = {
