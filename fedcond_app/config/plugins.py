@@ -47,6 +47,7 @@ _METHODS = {
     "fedrod": "fedrod:FedRod",
     "flux": "flux:Flux",
     "fedala": "fedala:FedAla",
+    "fedpac": "fedpac:FedPac",
 }
 _CLUSTERED = "iid label subclass rotation semantic permutation domain combined"
 BUILT_IN: dict[Kind, dict[str, str]] = {

@@ -5,14 +5,17 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 import torch
-from flwr.app import RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from helpers import weights_of
 from scipy.special import softmax
 from torch import nn
+from toys import PlainGrid
 
+from fedcond.strategies.core.federation import Federation
 from fedcond.strategies.core.protocols import MemoryStore
-from fedcond.strategies.core.weights import only, to_record
+from fedcond.strategies.core.weights import from_record, only, to_record, unpack
 from fedcond.strategies.methods.fedala import FedAla
+from fedcond.strategies.methods.fedpac import FedPac, head_shares
 from fedcond_app.learning.learner import TorchLearner
 
 HEAD = ("head.weight", "head.bias")
@@ -59,6 +62,18 @@ def assert_close(got, expected, atol=1e-5):
         np.testing.assert_allclose(got[name], array, atol=atol, err_msg=name)
 
 
+def one_round(method, learners, arrays, now=1, spoil=lambda node, content: None):
+    def answer(message):
+        node = message.metadata.dst_node_id
+        content = method.Client(learners[node], None, method.params).train(message.content)
+        spoil(node, content)
+        return Message(content, reply_to=message)
+
+    grid = PlainGrid(list(range(len(learners))), answer)
+    replies = grid.send_and_receive(method.configure_train(now, arrays, ConfigRecord(), grid))
+    return method.aggregate_train(now, replies)[0], [reply.content for reply in replies[::-1]]
+
+
 @pytest.mark.parametrize(("layers", "top"), [(1, HEAD), (2, tuple(START))])
 def test_fedala_settles_its_first_blend_and_then_takes_one_epoch(layers, top):
     (x, y), store = blobs([6, 2]), MemoryStore()
@@ -91,7 +106,62 @@ def test_fedala_that_learns_no_blend_is_fedavg(train):
     assert_close(ala, weights_of(train(method="fedavg")))
 
 
-@pytest.mark.parametrize("method", ["fedala"])
+def test_fedpac_mixes_by_variance_and_bias():
+    # Alike clients weigh by their precision. A pair at distance d gives the other v / (2 v + d^2).
+    alike = head_shares(np.ones((3, 2, 2)), np.array([1.0, 2, 4]))
+    np.testing.assert_allclose(alike, [[4 / 7, 2 / 7, 1 / 7]] * 3)
+    line = head_shares(np.array([[0.0], [2], [50]]), np.ones(3))
+    np.testing.assert_allclose(line[0], [5 / 6, 1 / 6, 0])
+    # Biases on opposite sides cancel.
+    between = head_shares(np.array([[-5.0], [0], [5]]), np.ones(3))
+    np.testing.assert_allclose(between[1], 1 / 3)
+    np.testing.assert_allclose(head_shares(np.zeros((2, 3)), np.zeros(2)).sum(1), 1)
+
+
+def test_fedpac_trains_the_head_and_then_the_body_towards_the_class_means():
+    x, y = blobs([6, 2])
+    classes = {"means": np.float32(2 * CENTRES), "known": np.array([True, False, True])}
+    own = FedPac.Client(learner(x, y), None, FedPac.Params(lam=0.3, head_lr_scale=4))
+    reply = own.train(sent(START, classes=classes))
+    expected = START | {name: START[name] - 2 * slopes(START, x, y)[name] for name in HEAD}
+    pull = 0.3 * (x - np.array([2 * CENTRES[0], x[6:].mean(0)])[y]).T @ x / 8
+    body = np.eye(2) - (slopes(expected, x, y)["body.weight"] + pull) / 2
+    assert_close(unpack(reply), expected | {"body.weight": body})
+    sums = np.array([x[:6].sum(0), x[6:].sum(0), [0, 0]])
+    variance = (np.square(x).sum() / 8 - np.square(sums / 8).sum()) / 8
+    assert_close(
+        unpack(reply, "statistics"),
+        {"moments": sums / 8, "variance": variance, "sums": sums @ body.T, "counts": [6, 2, 0]},
+    )
+
+
+def test_fedpac_serves_each_client_its_mix_and_keeps_heads_from_adam():
+    method = FedPac(Federation(head=HEAD, server_optimizer="adam"))
+    learners = [learner(*blobs([10, 10, 10])), learner(*blobs([5, 5], seed=1))]
+    arrays, replies = one_round(method, learners, to_record(START))
+    (large, small), (a, b) = map(unpack, replies), (unpack(r, "statistics") for r in replies)
+    bias = np.square(a["moments"] - b["moments"]).sum()
+    other = b["variance"] / (a["variance"] + b["variance"] + bias)
+    for node, share in ((1, other), (7, 0.75)):
+        served = method.serve(node, arrays)
+        mix = {name: share * large[name] + (1 - share) * small[name] for name in HEAD}
+        assert_close(only(HEAD, unpack(served)), mix)
+        assert served["config"]["newcomer"] == (node == 7)
+    np.testing.assert_allclose(abs(from_record(arrays)["body.weight"] - np.eye(2)), 0.01, rtol=0.02)
+    means = unpack(served, "classes")["means"]
+    np.testing.assert_allclose(means, (a["sums"] + b["sums"]) / [[15], [15], [10]], atol=1e-6)
+
+    def misshapen(node, content):
+        if node == 0:
+            content["statistics"] = to_record(a | {"sums": a["sums"][:2]})
+
+    arrays, _ = one_round(method, learners, arrays, 2, misshapen)
+    later = unpack(method.serve(0, arrays), "classes")
+    assert (later["means"] == means).all(axis=1).tolist() == [False, False, True]
+    assert later["known"].all()
+
+
+@pytest.mark.parametrize("method", ["fedala", "fedpac"])
 def test_two_samples_a_client_under_batch_norm(train, method):
     tiny = {"model": "odd_parts:with_batch_norm", "samples_per_client": 2, "eval_every": 3}
     result = train(method=method, server_optimizer="adam", fraction_train=0.5, **tiny)
