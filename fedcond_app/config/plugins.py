@@ -48,6 +48,7 @@ _METHODS = {
     "flux": "flux:Flux",
     "fedala": "fedala:FedAla",
     "fedpac": "fedpac:FedPac",
+    "pefll": "pefll:PeFll",
 }
 _CLUSTERED = "iid label subclass rotation semantic permutation domain combined"
 BUILT_IN: dict[Kind, dict[str, str]] = {

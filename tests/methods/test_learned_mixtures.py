@@ -13,9 +13,10 @@ from toys import PlainGrid
 
 from fedcond.strategies.core.federation import Federation
 from fedcond.strategies.core.protocols import MemoryStore
-from fedcond.strategies.core.weights import from_record, only, to_record, unpack
+from fedcond.strategies.core.weights import added, from_record, only, to_record, under, unpack
 from fedcond.strategies.methods.fedala import FedAla
 from fedcond.strategies.methods.fedpac import FedPac, head_shares
+from fedcond.strategies.methods.pefll import PeFll
 from fedcond_app.learning.learner import TorchLearner
 
 HEAD = ("head.weight", "head.bias")
@@ -161,7 +162,69 @@ def test_fedpac_serves_each_client_its_mix_and_keeps_heads_from_adam():
     assert later["known"].all()
 
 
-@pytest.mark.parametrize("method", ["fedala", "fedpac"])
+def surveyed(learners, **arguments):
+    method = PeFll(Federation(head=HEAD), hidden=7, descriptor=3, **arguments)
+
+    def total(request):
+        sums = {}
+        for own in learners:
+            sums = added(sums, PeFll.Client(own, None, method.params).survey(request))
+        return sums
+
+    method.survey(total)
+    return method
+
+
+def made_by_torch(held, x, y):
+    def run(prefix, rows, depth):
+        for at in range(depth):
+            rows = (rows.relu() if at else rows) @ held[f"{prefix}{at}.weight"]
+            rows = rows + held[f"{prefix}{at}.bias"]
+        return rows
+
+    pairs = torch.tensor(np.float32(np.hstack([x, np.eye(3)[y]]))) * held["scale/inputs"]
+    descriptor = (run("embed/", pairs, 3).mean(0) - held["scale/centre"]) / held["scale/spread"]
+    code = run("hyper/", descriptor, 4)
+    return {n: held[n] + (code @ held[f"emit/{n}"]).view(START[n].shape) for n in START}
+
+
+def test_pefll_takes_the_clients_moves_back_through_both_networks():
+    data = [blobs([6, 2]), blobs([1, 4, 9], seed=1), blobs([1, 1], seed=2)]
+    learners = [learner(*own) for own in data]
+    method = surveyed(learners, lr=0.02)
+    arrays, _ = one_round(method, learners, to_record(START))
+    first = under("adam/first/", method.state())
+    held = {n: torch.tensor(a, requires_grad=True) for n, a in from_record(arrays).items()}
+    for own, (x, y) in zip(learners, data, strict=True):
+        model = made_by_torch(held, x, y)
+        plain = {name: tensor.detach().numpy() for name, tensor in model.items()}
+        served = PeFll.Client(own, None, method.params).personalise(method.serve(9, arrays))
+        assert_close(served, plain | {"own/present": np.bincount(y, minlength=3) > 0})
+        moves = [torch.tensor(np.float32(-s / 2)) for s in slopes(plain, x, y).values()]
+        torch.autograd.backward(list(model.values()), [move / 3 for move in moves])
+    after = from_record(one_round(method, learners, arrays, 2)[0])
+    assert_close(only(START, after), {n: (held[n] + held[n].grad).detach() for n in START})
+    assert len(first) == 6 + 8 + 3
+    for name, moment in under("adam/first/", method.state()).items():
+        assert held[name].grad.abs().max() > 1e-4, name
+        np.testing.assert_allclose((moment - 0.8 * first[name]) / 0.2, held[name].grad, atol=2e-6)
+        step = after[name] - from_record(arrays)[name]
+        assert (step * moment).min() >= 0 < (step * moment).max()
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_pefll_serves_a_site_without_labels_if_its_descriptor_needs_none(labels):
+    x, y = blobs([6, 2])
+    method = surveyed([learner(x, y)], labels=labels, mask=False)
+    served = method.serve(9, one_round(method, [learner(x, y)], to_record(START))[0])
+    blind = PeFll.Client(learner(x, None), None, method.params).personalise_unlabelled(served)
+    if labels:
+        assert blind is None
+    else:
+        assert_close(blind, PeFll.Client(learner(x, y), None, method.params).personalise(served))
+
+
+@pytest.mark.parametrize("method", ["fedala", "fedpac", "pefll"])
 def test_two_samples_a_client_under_batch_norm(train, method):
     tiny = {"model": "odd_parts:with_batch_norm", "samples_per_client": 2, "eval_every": 3}
     result = train(method=method, server_optimizer="adam", fraction_train=0.5, **tiny)
