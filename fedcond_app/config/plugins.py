@@ -59,7 +59,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "model": {
         name: f"fedcond_app.learning.models:{name.replace('-', '_')}"
-        for name in ("cnn", "cnn-small", "lenet", "resnet", "mlp", "logistic")
+        for name in ("cnn", "cnn-small", "cnn-fedpac", "lenet", "resnet", "mlp", "logistic")
     },
     "optimizer": {name.lower(): f"torch.optim:{name}" for name in ("SGD", "Adam", "AdamW")},
     "lr-schedule": {
@@ -74,6 +74,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
         **{name: f"fedcond.partitions.scenarios.clustered:{name}" for name in _CLUSTERED.split()},
         "dirichlet": "fedcond.partitions.scenarios.skewed:dirichlet",
         "quantity": "fedcond.partitions.scenarios.skewed:quantity",
+        "dominant": "fedcond.partitions.scenarios.skewed:dominant",
         "natural": "fedcond.partitions.scenarios.natural:natural",
         "feature-clusters": "fedcond.partitions.scenarios.feature_clusters:feature_clusters",
     },

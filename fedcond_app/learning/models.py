@@ -48,6 +48,20 @@ def cnn_small(shape: Shape, classes: int, *, normalise: bool = False) -> nn.Modu
     return cnn(shape, classes, channels=(8, 16), normalise=normalise)
 
 
+def cnn_fedpac(shape: Shape, classes: int) -> nn.Module:
+    """The network of FedPAC's Fashion-MNIST experiments (Xu et al. 2023)."""
+    depth, *sides = _image(shape)
+    if min(sides) < 12:
+        raise InputError("model=cnn-fedpac needs images of at least 12 pixels a side")
+    cells = math.prod(((side - 4) // 2 - 2) // 2 for side in sides)
+    return nn.Sequential(
+        *(nn.Conv2d(depth, 16, 5), nn.MaxPool2d(2), nn.LeakyReLU(inplace=True)),
+        *(nn.Conv2d(16, 32, 5, padding=1), nn.MaxPool2d(2), nn.LeakyReLU(inplace=True)),
+        *(_FlattenChannelsLast(), nn.Linear(32 * cells, 128), nn.LeakyReLU(inplace=True)),
+        nn.Linear(128, classes),
+    )
+
+
 def lenet(shape: Shape, classes: int) -> nn.Module:
     depth, *sides = _image(shape)
     if min(sides) < 16:

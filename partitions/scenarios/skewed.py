@@ -1,5 +1,6 @@
-"""Clients that differ by degree, in label shares or in size, and form no clusters."""
+"""Clients that differ by degree, in label shares or in size."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
@@ -8,9 +9,16 @@ from pydantic import Field
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array, Dataset
 from fedcond.partitions.population import Population, Share
-from fedcond.partitions.scenarios.dealing import Request, pools, require_samples, test_size
+from fedcond.partitions.scenarios.dealing import (
+    FEWEST_TRAINING_SAMPLES,
+    Request,
+    pools,
+    require_samples,
+    test_size,
+)
 
 Concentration = Annotated[float, Field(ge=1e-3)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=2)]
 _FEWEST_UNSEEN = 5
 
@@ -41,6 +49,42 @@ def quantity(
     parts = np.split(train, np.cumsum(sizes)[:-1])
     tests = [request.rng("test", c).choice(test, size, replace=False) for c in range(clients)]
     return _population(dataset, request, parts, tests)
+
+
+def dominant(dataset: Dataset, request: Request, *, uniform: Fraction = 0.2) -> Population:
+    """A uniform share, and the rest from the cluster's group of classes (Xu et al. 2023).
+
+    The groups go round the classes, and each ends with the class that begins the next.
+    """
+    classes, groups = len(dataset.classes), request.clusters
+    if classes < max(groups, 3):
+        raise InputError(f"shift=dominant needs {max(groups, 3)} classes, but there are {classes}")
+    if request.clients < groups:
+        raise InputError(f"clients={request.clients} cannot fill {groups} clusters")
+    mixes = np.full((classes, groups), uniform / classes)
+    for group in range(groups):
+        own = np.arange(group * classes // groups, (group + 1) * classes // groups + 1)[:classes]
+        mixes[own % classes, group] += (1 - uniform) / len(own)
+    homes = [turn % groups for turn in (*range(request.clients), *range(request.unseen(groups)))]
+    train, test = pools(dataset, request)
+    require_samples(len(train), len(homes), request.samples_per_client or FEWEST_TRAINING_SAMPLES)
+    by_class, liking = [train[dataset.y[train] == c] for c in range(classes)], mixes[:, homes]
+    if each := request.samples_per_client:
+        counts = np.stack([apportion(each, own) for own in liking.T], axis=1)
+    else:
+        counts = np.stack([apportion(len(r), p) for r, p in zip(by_class, liking, strict=True)])
+        _top_up(counts, liking, FEWEST_TRAINING_SAMPLES)
+    for name, rows, wanted in zip(dataset.classes, by_class, counts.sum(axis=1), strict=True):
+        if len(rows) < wanted:
+            raise InputError(
+                f"class {name} has {len(rows)} training samples, but the clients need {wanted}: "
+                "lower clients or samples-per-client"
+            )
+    pieces = [np.split(r, np.cumsum(c))[:-1] for r, c in zip(by_class, counts, strict=True)]
+    parts = [np.concatenate(own) for own in zip(*pieces, strict=True)]
+    dealt = with_matching_tests(dataset, request, parts, test).shares
+    shares = tuple(replace(share, cluster=home) for share, home in zip(dealt, homes, strict=True))
+    return Population(dataset, shares, dataset.classes)
 
 
 def apportion(total: int, weights: Array) -> Array:

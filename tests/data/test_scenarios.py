@@ -315,3 +315,17 @@ def test_natural_clients_can_be_drawn_and_counted_off():
     assert [share.name for share in first.shares] == [share.name for share in second.shares]
     assert [share.name for share in first.shares if not share.seen] == [names[3], names[7]]
     assert (len(names), first.facts) == (8, {"clients_left_out": 12})
+
+
+def test_dominant_gives_fedpacs_counts_in_training_and_tests():
+    sizes = {"samples_per_client": 600, "test_samples_per_client": 600}
+    population = build("dominant", made_up(15_000), clients=5, clusters=5, **sizes)
+    assert [share.cluster for share in population.shares] == [0, 1, 2, 3, 4] * 2
+    for client in range(10):
+        expected = np.roll([172] * 3 + [12] * 7, 2 * client).tolist()
+        assert np.bincount(population.train(client).y).tolist() == expected
+        assert np.bincount(population.test(client).y).tolist() == expected
+    with pytest.raises(InputError, match=r"class 0 has \d+ training samples, but .* need 760"):
+        build("dominant", made_up(8_000), clients=5, clusters=5, **sizes)
+    with pytest.raises(InputError, match="needs 3 classes"):
+        build("dominant", made_up(classes=2))

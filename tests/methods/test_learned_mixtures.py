@@ -18,6 +18,7 @@ from fedcond.strategies.methods.fedala import FedAla
 from fedcond.strategies.methods.fedpac import FedPac, head_shares
 from fedcond.strategies.methods.pefll import PeFll
 from fedcond_app.learning.learner import TorchLearner
+from fedcond_app.learning.models import cnn_fedpac
 
 HEAD = ("head.weight", "head.bias")
 # The body is the identity, so features are inputs.
@@ -160,6 +161,12 @@ def test_fedpac_serves_each_client_its_mix_and_keeps_heads_from_adam():
     later = unpack(method.serve(0, arrays), "classes")
     assert (later["means"] == means).all(axis=1).tolist() == [False, False, True]
     assert later["known"].all()
+
+
+def test_fedpacs_network_has_the_published_size():
+    model = cnn_fedpac((1, 28, 28), 10)
+    assert sum(p.numel() for p in model.parameters()) == 416 + 12_832 + 102_528 + 1_290
+    assert model(torch.zeros(2, 1, 28, 28)).shape == (2, 10)
 
 
 def surveyed(learners, **arguments):
