@@ -103,7 +103,7 @@ def head_shares(moments: NDArray[Any], variances: NDArray[Any]) -> NDArray[Any]:
     count = len(variances)
     unit = np.sqrt(variances.mean()) or 1.0
     # The same distances between clients, in no more dimensions than there are clients.
-    points = np.linalg.qr(moments.reshape(count, -1).T / unit, mode="r")
+    points = np.asarray(np.linalg.qr(moments.reshape(count, -1).T / unit, mode="r"))
     noise, mixes = np.diag(np.sqrt(variances) / unit), []
     for own in points.T:
         # Least |A x|^2 + (sum(x) - 1)^2 over x >= 0 is a multiple of least |A x|^2 on the simplex.

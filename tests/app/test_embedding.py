@@ -34,6 +34,14 @@ def test_features_are_the_saved_backbones_own(tmp_path):
     np.testing.assert_allclose(embedding.embed_images(images, settings), expected, atol=1e-3)
 
 
+def test_a_transformer_gets_the_one_size_that_it_takes(tmp_path):
+    net = timm.create_model("test_vit", num_classes=0)
+    timm.models._hub.save_for_hf(net, tmp_path / "net", safe_serialization=True)
+    settings = Settings(embedding=str(tmp_path / "net"), data_dir=str(tmp_path))
+    assert net.pretrained_cfg["input_size"][1] != settings.embedding_size
+    assert embedding.embed_images(IMAGES[:3, :, :, None], settings).shape == (3, net.num_features)
+
+
 def test_a_missing_backbone_is_bad_input(train, tmp_path):
     with pytest.raises(InputError, match="cannot load embedding=no_such_net"):
         train(embedding="no_such_net", data_dir=tmp_path / "cache")

@@ -97,8 +97,9 @@ def test_a_wheel_a_git_url_an_editable_install_and_a_clone_are_whole(train, tmp_
     method = tmp_path / "clone" / "strategies" / "methods" / "conditional.py"
     method.write_text(method.read_text().replace('optimizer = "adam"', 'optimizer = "none"'))
     config = " ".join(f"{key.replace('_', '-')}={value!r}" for key, value in SMALL.items())
-    log = bare_flwr_run(
-        tmp_path / "clone", scratch, "--run-config", f'{config} out="{scratch}/run"'
-    )
+    beside = "from fedcond.strategies.methods.conditional import Conditional"
+    (tmp_path / "clone" / "beside.py").write_text(beside)
+    config += f' method="beside:Conditional" out="{scratch}/run"'
+    log = bare_flwr_run(tmp_path / "clone", scratch, "--run-config", config)
     assert (scratch / "run" / "model.json").exists(), log
     assert outcome(result_in(scratch / "run")) == outcome(train(server_optimizer="none"))
