@@ -29,9 +29,8 @@ class Comparison:
             out="", resume=False, method_args="", server_optimizer=self.optimizer
         )
         check_settings(shared.changed())
-        names = list(
-            dict.fromkeys(methods or USUAL_METHODS + _SINCE_REVISION_2 * (given.revision > 1))
-        )
+        usual = USUAL_METHODS + _SINCE_REVISION_2 if given.revision > 1 else USUAL_METHODS
+        names = list(dict.fromkeys(methods or usual))
         arguments = read_table(given.method_args, "method-args")
         if not all(name in names and isinstance(own, dict) for name, own in arguments.items()):
             raise InputError("a comparison's method-args go by method, like {ditto = {lam = 2}}")

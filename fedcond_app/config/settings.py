@@ -113,8 +113,6 @@ class DataSettings(Checked):
             found = next(filter(Path.exists, places), None)
             if value and value not in (*NAMES, SITES) and found:
                 changes[name] = f"{scheme}{found.absolute()}"
-        if store := re.fullmatch(r"sqlite:///([^/].*)", getattr(self, "mlflow", "")):
-            changes["mlflow"] = f"sqlite:///{Path(store[1]).absolute()}"
         return self.model_copy(update=changes)
 
 
@@ -131,8 +129,7 @@ class RunSettings(DataSettings):
 
     @property
     def named_unseen(self) -> int:
-        unseen = getattr(self, "unseen_clients", 0)
-        return 0 if unseen == "auto" else unseen
+        return 0
 
     def deciding(self) -> dict[str, Any]:
         """Return the settings that a result depends on."""
@@ -223,6 +220,16 @@ class Settings(RunSettings):
     )
     mlflow: str = Field("", description="A tracking URI to log to, such as `sqlite:///mlflow.db`")
     tensorboard: bool = Field(False, description="Log evaluations to the run folder")
+
+    @property
+    def named_unseen(self) -> int:
+        return 0 if self.unseen_clients == "auto" else self.unseen_clients
+
+    def anchored(self) -> Self:
+        anchored = super().anchored()
+        if store := re.fullmatch(r"sqlite:///([^/].*)", self.mlflow):
+            return anchored.model_copy(update={"mlflow": f"sqlite:///{Path(store[1]).absolute()}"})
+        return anchored
 
     def task_of(self, server_round: int) -> int:
         return max(server_round - 1, 0) * self.tasks // self.rounds

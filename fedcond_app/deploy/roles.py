@@ -46,7 +46,9 @@ def register_keys(processes: Processes, folder: Path) -> None:
     ledger = folder / "registered.json"
     known: dict[str, int] = read_json(ledger)["nodes"] if ledger.exists() else {}
     present = {file.read_text().strip(): file for file in sorted((folder / "keys").glob("*.pub"))}
-    for key in sorted(known.keys() ^ present.keys(), key=present.__contains__):  # bar, then admit
+    barred = [key for key in known if key not in present]
+    admitted = [key for key in present if key not in known]
+    for key in barred + admitted:
         if key in known:
             processes.flwr_json("supernode", "unregister", str(known[key]), CONNECTION)
             del known[key]

@@ -1,7 +1,7 @@
 """How the run's model is built and conditioned, from what trying it out has shown."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -53,9 +53,8 @@ class Blueprint:
         self._aliases, self._first = aliases(model), read_weights(model)
         self.start = {name: array for name, array in self._first.items() if name not in fixed}
         self.buffers = buffer_names(model) - fixed
-        found = Anatomy(self._trial.output_layer, (), classes, fixed)
-        head = arrays_of(model, self._head_layer(model))
-        self.anatomy = replace(found, head=tuple(name for name in head if name not in fixed))
+        head = tuple(n for n in arrays_of(model, self._head_layer(model)) if n not in fixed)
+        self.anatomy = Anatomy(self._trial.output_layer, head, classes, fixed)
 
     def build(self, draw: int = 0) -> nn.Module:
         """Its plain layers start the same with or without conditioning."""

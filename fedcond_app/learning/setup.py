@@ -186,7 +186,6 @@ class ModelSetup:
             server_lr=None if settings.server_lr == "auto" else settings.server_lr,
             clusters=2 if settings.clusters == "auto" else settings.clusters,
             statistic=settings.statistic,
-            rounds=settings.rounds,
             head=blueprint.anatomy.head,
             buffers=blueprint.buffers,
             fixed=blueprint.anatomy.fixed,

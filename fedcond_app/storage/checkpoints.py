@@ -70,7 +70,8 @@ class Checkpoints:
 
     def rounds(self) -> list[int]:
         """Return the rounds on disk, the latest first."""
-        tags = (file.stem[6:] for file in self._folder.glob("round-*.safetensors"))
+        files = self._folder.glob("round-*.safetensors")
+        tags = (file.stem.removeprefix("round-") for file in files)
         return sorted((int(tag) for tag in tags if tag.isdigit()), reverse=True)
 
     def save(self, checkpoint: Checkpoint) -> None:

@@ -11,8 +11,7 @@ from fedcond.strategies.methods.fedavg import FedAvg
 class SharedBody(FedAvg):
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)
-        if self.federation.new_start and not self.federation.head:
-            raise ValueError("no torch.nn.Linear layer makes the logits, so name the layer in head")
+        self.federation.require_head()
         start = self.federation.new_start
         if start and not self.federation.fixed and set(start(0)) <= set(self.federation.head):
             raise ValueError("it shares the layers below the last, and this model has none")

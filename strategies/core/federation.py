@@ -16,7 +16,6 @@ class Federation:
     """The defaults suit a method that runs under Flower's own `Strategy.start`."""
 
     seed: int = 0
-    rounds: int | None = None
     fraction_train: float = 1.0
     server_optimizer: OptimizerName = "none"
     server_lr: float | None = None
@@ -36,6 +35,11 @@ class Federation:
         """Return a stream of its own for each purpose, which follows from the seed."""
         words = (zlib.crc32(str(part).encode()) for part in purpose)
         return np.random.default_rng([self.seed, *words])
+
+    def require_head(self) -> None:
+        # Only the round loop gives `new_start`, and knows the model.
+        if self.new_start and not self.head:
+            raise ValueError("no torch.nn.Linear layer makes the logits, so name the layer in head")
 
     def participants(self, nodes: int) -> int:
         return max(1, round(self.fraction_train * nodes))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcond.strategies.core.protocols import Learner
 from fedcond.strategies.core.weights import Weights
 
 Array = NDArray[Any]
@@ -13,6 +14,10 @@ Array = NDArray[Any]
 _LEAST_SPREAD, _MOST_SPREAD = 1e-6, 0.5
 _EM_STEPS = 30
 _TEMPERATURE = 1.5  # EM takes predictions at their word, and networks are too sure of theirs
+
+
+def class_counts(learner: Learner) -> Array:
+    return np.bincount(learner.labels, minlength=learner.classes)
 
 
 def share_sums(counts: Array) -> Weights:

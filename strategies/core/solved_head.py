@@ -92,9 +92,8 @@ def mix(shared: Array, own: Array, offset: Array, labels: Array) -> tuple[float,
         logits = (weights @ flat).reshape(parts.shape[1:]) + offset[:, None]
         odds = np.exp(logits - (top := logits.max(axis=0)))
         entropy = (np.log(total := odds.sum(axis=0)) + top).sum() - weights @ right
-        return entropy - offset[labels].sum() + _PENALTIES @ (
-            weights - _SHARED_ALONE
-        ) ** 2, odds / total
+        penalty = _PENALTIES @ (weights - _SHARED_ALONE) ** 2
+        return entropy - offset[labels].sum() + penalty, odds / total
 
     weights = _SHARED_ALONE
     loss, chances = judged(weights)

@@ -14,7 +14,7 @@ from pydantic import NonNegativeInt
 
 from fedcond.strategies.core import class_means, solved_head
 from fedcond.strategies.core.federation import Federation
-from fedcond.strategies.core.label_shares import Array, Prior, share_sums
+from fedcond.strategies.core.label_shares import Array, Prior, class_counts, share_sums
 from fedcond.strategies.core.method import Agreement, Client, Params
 from fedcond.strategies.core.protocols import OWN, VECTOR
 from fedcond.strategies.core.vector_guess import fit_guess, guess_sums, guess_vector
@@ -48,11 +48,11 @@ class AdaptiveClient(Client):
     def survey(self, request: Weights) -> Weights:
         learner, question = self.learner, Question(int(request["question"]))
         if question == Question.COUNTS:
-            return share_sums(self._counts())
+            return share_sums(class_counts(self.learner))
         rows = learner.coarse_inputs()
         if question == Question.COUNTS_AND_MEANS:
             sums = class_means.class_sums(rows, learner.labels, learner.classes)
-            return share_sums(self._counts()) | sums
+            return share_sums(class_counts(self.learner)) | sums
         if question == Question.ERRORS:
             prior = Prior(request["shares"], float(request["strength"]))
             return {"errors": class_means.errors(rows, learner.labels, request, prior)}
@@ -94,15 +94,12 @@ class AdaptiveClient(Client):
         features, logits = learner.features_and_logits(weights)
         return solved_head.solve_head(features, logits, learner.labels, offset, kernel)
 
-    def _counts(self) -> Array:
-        return np.bincount(self.learner.labels, minlength=self.learner.classes)
-
     def _prior(self) -> Prior:
         return Prior(np.array(self.agreed["shares"]), self.agreed["strength"][0])
 
     def _offset(self) -> Array:
         if self.params.offset:
-            return self._prior().offset(self._counts())
+            return self._prior().offset(class_counts(self.learner))
         return np.zeros(self.learner.classes, np.float32)
 
     def _guess(self, content: RecordDict) -> Array:
@@ -115,8 +112,8 @@ class ConditionalAdaptive(ConditionalSketch):
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)
-        if self.params.head and self.federation.new_start and not self.federation.head:
-            raise ValueError("its logits come from no torch.nn.Linear layer, so name one in head")
+        if self.params.head:
+            self.federation.require_head()
         self._found: Weights = {}
 
     def survey(self, total: Callable[[Weights], Weights]) -> Agreement:

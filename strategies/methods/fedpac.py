@@ -12,6 +12,7 @@ from scipy.optimize import nnls  # here, so that a run finds its BLAS when it li
 
 from fedcond.strategies.core.body import SharedBody
 from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.label_shares import class_counts
 from fedcond.strategies.core.method import EXAMPLES, Aggregate, Client, Params
 from fedcond.strategies.core.protocols import Batch
 from fedcond.strategies.core.weights import (
@@ -54,7 +55,7 @@ class FedPacClient(Client):
             "moments": moments,
             "variance": np.maximum(spread, 0) / learner.examples,
             "sums": self._sums(learner.features(trained)),
-            "counts": self._counts(),
+            "counts": class_counts(self.learner),
         }
         answer = self.reply(trained)
         answer["statistics"] = to_record(
@@ -73,9 +74,6 @@ class FedPacClient(Client):
     def personalise_unlabelled(self, content: RecordDict) -> Weights:
         return unpack(content)
 
-    def _counts(self) -> NDArray[Any]:
-        return np.bincount(self.learner.labels, minlength=self.learner.classes)
-
     def _sums(self, features: NDArray[Any]) -> NDArray[Any]:
         members = self.learner.labels == np.arange(self.learner.classes)[:, None]
         return np.asarray(members @ features)
@@ -88,7 +86,7 @@ class FedPacClient(Client):
         learner, weights = self.learner, self._train_head(weights, 1)
         if not classes:
             return learner.train(weights, frozen=learner.head)
-        own = self._sums(features) / self._counts().clip(1)[:, None]
+        own = self._sums(features) / class_counts(self.learner).clip(1)[:, None]
         means = np.where(classes["known"][:, None], classes["means"], own)
         targets = learner.tensor(means.astype(np.float32))
 

@@ -97,8 +97,8 @@ class FedProto(Method):
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)
-        if self.federation.new_start and not (self.federation.head or self.federation.fixed):
-            raise ValueError("no torch.nn.Linear layer makes the logits, so name the layer in head")
+        if not self.federation.fixed:
+            self.federation.require_head()
         self._current: Weights = {}
 
     def configure_train(

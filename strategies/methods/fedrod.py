@@ -7,6 +7,7 @@ import numpy as np
 from flwr.app import RecordDict
 from pydantic import NonNegativeFloat, NonNegativeInt
 
+from fedcond.strategies.core.label_shares import class_counts
 from fedcond.strategies.core.method import Client, Params
 from fedcond.strategies.core.protocols import OWN, Batch
 from fedcond.strategies.core.weights import Weights, only, unpack, without
@@ -53,7 +54,7 @@ class FedRodClient(Client):
     def _train(
         self, weights: Weights, epochs: int | None = None, frozen: Collection[str] = ()
     ) -> Weights:
-        counts = np.bincount(self.learner.labels, minlength=self.learner.classes)
+        counts = class_counts(self.learner)
         offset = self.params.gamma * np.where(counts, np.log(counts.clip(1)), _LOG_ZERO)
         return self.learner.train(
             weights, epochs=epochs, frozen=frozen, offset=offset, added_loss=self._private_loss

@@ -7,6 +7,7 @@ import numpy as np
 from flwr.app import RecordDict
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
+from scipy.special import softmax
 
 from fedcond.strategies.core.method import Client, Params
 from fedcond.strategies.core.protocols import OWN
@@ -80,7 +81,7 @@ class KnnPerClient(Client):
             rows = np.arange(count) * len(labels) // count
             votes = self._votes(features[rows], features, labels, left_out=rows)
             logits, labels = logits[rows], labels[rows]
-        shared = _softmax(logits)
+        shared = softmax(logits, axis=1)
 
         def cost(mix: float) -> tuple[int, float]:
             mixed = mix * votes + (1 - mix) * shared
@@ -106,14 +107,10 @@ class KnnPerClient(Client):
             if left_out is not None:
                 closeness[np.arange(len(closeness)), left_out[rows]] = -np.inf
             places = np.argpartition(closeness, -count, axis=1)[:, -count:]
-            shares = _softmax(np.take_along_axis(closeness, places, axis=1) / self._width(keys))
+            nearest = np.take_along_axis(closeness, places, axis=1)
+            shares = softmax(nearest / self._width(keys), axis=1)
             votes.append(np.einsum("qk,qkc->qc", shares, one_hot[labels[places]]))
         return np.concatenate(votes)
-
-
-def _softmax(scores: NDArray[Any]) -> NDArray[Any]:
-    odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
 
 
 class KnnPer(FedAvg):

@@ -15,6 +15,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedcond.strategies.core import perceptron
 from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.label_shares import class_counts
 from fedcond.strategies.core.method import Aggregate, Agreement, Client, Params
 from fedcond.strategies.core.optimizers import ServerOptimizer
 from fedcond.strategies.core.protocols import OWN
@@ -101,7 +102,7 @@ class PeFllClient(Client):
         model = self._generated(unpack(content))
         if not self.params.mask:
             return model
-        counts = np.bincount(self.learner.labels, minlength=self.learner.classes)
+        counts = class_counts(self.learner)
         return model | {f"{OWN}present": (counts > 0).astype(np.float32)}
 
     def personalise_unlabelled(self, content: RecordDict) -> Weights | None:
@@ -132,8 +133,8 @@ class PeFll(FedAvg):
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)
-        if self.params.mask and self.federation.new_start and not self.federation.head:
-            raise ValueError("no torch.nn.Linear layer makes the logits, so name the layer in head")
+        if self.params.mask:
+            self.federation.require_head()
         self._adam = ServerOptimizer("adam", self.params.lr)
         self._inputs: NDArray[Any] = np.zeros(0, np.float32)
         self._descriptors: dict[int, NDArray[Any]] = {}

@@ -11,6 +11,7 @@ from pydantic import PositiveFloat
 from scipy.optimize import minimize  # here, so that a run finds its BLAS when it limits threads
 
 from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.label_shares import class_counts
 from fedcond.strategies.core.method import EXAMPLES, Aggregate, Client, Params
 from fedcond.strategies.core.protocols import OWN, Batch
 from fedcond.strategies.core.weights import (
@@ -143,8 +144,7 @@ class PFedFdaClient(Client):
         return model, Gaussians(rng.random((self.learner.classes, width)), np.eye(width))
 
     def _log_priors(self) -> NDArray[Any]:
-        labels = self.learner.labels
-        priors = np.bincount(labels, minlength=self.learner.classes) / len(labels) + _EPSILON
+        priors = class_counts(self.learner) / self.learner.examples + _EPSILON
         return np.asarray(np.log(priors / priors.sum()))
 
     def _adapted(

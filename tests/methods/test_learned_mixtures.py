@@ -1,15 +1,12 @@
 """FedALA, FedPAC and PeFLL against references, on a model of two small layers."""
 
-from collections import OrderedDict
-
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message
 from helpers import weights_of
-from scipy.special import softmax
-from torch import nn
-from toys import PlainGrid
+from toys import HEAD, PlainGrid
+from two_layers import CENTRES, START, assert_close, blobs, learner, sent, slopes
 
 from fedcond.strategies.core.federation import Federation
 from fedcond.strategies.core.protocols import MemoryStore
@@ -17,51 +14,7 @@ from fedcond.strategies.core.weights import added, from_record, only, to_record,
 from fedcond.strategies.methods.fedala import FedAla
 from fedcond.strategies.methods.fedpac import FedPac, head_shares
 from fedcond.strategies.methods.pefll import PeFll
-from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.models import cnn_fedpac
-
-HEAD = ("head.weight", "head.bias")
-# The body is the identity, so features are inputs.
-START = {
-    "body.weight": np.eye(2, dtype=np.float32),
-    "head.weight": np.float32([[1, 0], [0, 1], [-1, 0.5]]),
-    "head.bias": np.float32([0, 0.1, 0.2]),
-}
-CENTRES = np.array([[2.0, 0], [0, 2], [-2, -1]])
-
-
-def blobs(counts, seed=0):
-    y = np.repeat(np.arange(len(counts)), counts)
-    return np.float32(CENTRES[y] + np.random.default_rng(seed).normal(size=(len(y), 2))), y
-
-
-def learner(x, y, **more):
-    """One epoch is one step of plain gradient descent, at rate 1/2."""
-    model = nn.Sequential(OrderedDict(body=nn.Linear(2, 2, bias=False), head=nn.Linear(2, 3)))
-    y = None if y is None else torch.tensor(y)
-    steps = {"batch_size": 1000, "lr": 0.5, "momentum": 0.0}
-    return TorchLearner(model, torch.tensor(x), y, common_start=START, **steps, **more)
-
-
-def sent(weights, **records):
-    return RecordDict({n: to_record(w) for n, w in {"arrays": weights, **records}.items()})
-
-
-def slopes(weights, x, y):
-    features = x @ weights["body.weight"].T
-    logits = features @ weights["head.weight"].T + weights["head.bias"]
-    errors = (softmax(logits, axis=1) - np.eye(3)[y]) / len(y)
-    return {
-        "body.weight": (errors @ weights["head.weight"]).T @ x,
-        "head.weight": errors.T @ features,
-        "head.bias": errors.sum(0),
-    }
-
-
-def assert_close(got, expected, atol=1e-5):
-    assert set(got) == set(expected)
-    for name, array in expected.items():
-        np.testing.assert_allclose(got[name], array, atol=atol, err_msg=name)
 
 
 def one_round(method, learners, arrays, now=1, spoil=lambda node, content: None):

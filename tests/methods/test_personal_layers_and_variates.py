@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Message
-from scipy.special import softmax
 from torch import nn
 from toys import HEAD, PlainGrid
+from two_layers import CENTRES, START, assert_close, blobs, slopes
 
 import fedcond
 from fedcond.strategies.core.federation import Federation
@@ -24,18 +24,6 @@ from fedcond_app.learning.tensors import buffer_names, read_weights
 from fedcond_app.serving.runs import open_model
 
 BODY, RATE = "body.weight", 0.5
-# The body starts as the identity, so features start as inputs.
-START = {
-    BODY: np.eye(2, dtype=np.float32),
-    "head.weight": np.float32([[1, 0], [0, 1], [-1, 0.5]]),
-    "head.bias": np.float32([0, 0.1, 0.2]),
-}
-CENTRES = np.array([[2.0, 0], [0, 2], [-2, -1]])
-
-
-def blobs(counts, seed):
-    y = np.repeat(np.arange(len(counts)), counts)
-    return np.float32(CENTRES[y] + np.random.default_rng(seed).normal(size=(len(y), 2))), y
 
 
 DATA = [blobs([4, 2], 0), blobs([0, 1, 1], 1), blobs([1, 0, 3], 2)]
@@ -44,14 +32,6 @@ DATA = [blobs([4, 2], 0), blobs([0, 1, 1], 1), blobs([1, 0, 3], 2)]
 def network(norm=None):
     layers = {"body": nn.Linear(2, 2, bias=False), "norm": norm or nn.Identity()}
     return nn.Sequential(OrderedDict(**layers, head=nn.Linear(2, 3)))
-
-
-def slopes(weights, x, y):
-    features = x @ weights[BODY].T
-    logits = features @ weights["head.weight"].T + weights["head.bias"]
-    errors = (softmax(logits, axis=1) - np.eye(3)[y]) / len(y)
-    body = (errors @ weights["head.weight"]).T @ x
-    return {BODY: body, "head.weight": errors.T @ features, "head.bias": errors.sum(0)}
 
 
 def descend(weights, data, names=tuple(START), steps=1):
@@ -63,12 +43,6 @@ def descend(weights, data, names=tuple(START), steps=1):
 
 def mix(*parts):
     return {name: sum(share * part[name] for share, part in parts) for name in parts[0][1]}
-
-
-def assert_close(got, expected):
-    assert set(got) == set(expected)
-    for name in expected:
-        np.testing.assert_allclose(got[name], expected[name], atol=1e-5, err_msg=name)
 
 
 class Sites:

@@ -1,18 +1,16 @@
 """pFedFDA, kNN-Per, FedRoD and FLUX against references, and on the round loop."""
 
-from collections import OrderedDict
-
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message
 from helpers import outcome, weights_of
 from scipy.special import softmax
 from sklearn.cluster import DBSCAN
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.neighbors import KNeighborsClassifier
-from torch import nn
-from toys import PlainGrid
+from toys import HEAD, PlainGrid
+from two_layers import CENTRES, START, blobs, learner, sent
 
 import fedcond
 from fedcond.strategies.core.federation import Federation
@@ -28,35 +26,10 @@ from fedcond_app.serving.runs import open_model
 
 EARLY = "warmup = 1, gain = 1"
 RIVALS = [("pfedfda", ""), ("knn-per", ""), ("fedrod", ""), ("flux", EARLY)]
-HEAD = ("head.weight", "head.bias")
-# The body is the identity, so features are inputs.
-START = {
-    "body.weight": np.eye(2, dtype=np.float32),
-    "head.weight": np.float32([[1, 0], [0, 1], [-1, 0.5]]),
-    "head.bias": np.float32([0, 0.1, 0.2]),
-}
-CENTRES = np.array([[2.0, 0], [0, 2], [-2, -1]])
-
-
-def blobs(counts, seed=0, centres=CENTRES):
-    y = np.repeat(np.arange(len(counts)), counts)
-    return np.float32(centres[y] + np.random.default_rng(seed).normal(size=(len(y), 2))), y
-
-
-def learner(x, y):
-    """One epoch is one step of plain gradient descent, at rate 1/2."""
-    model = nn.Sequential(OrderedDict(body=nn.Linear(2, 2, bias=False), head=nn.Linear(2, 3)))
-    y = None if y is None else torch.tensor(y)
-    steps = {"batch_size": 1000, "lr": 0.5, "momentum": 0.0}
-    return TorchLearner(model, torch.tensor(x), y, common_start=START, **steps)
 
 
 def client(kind, x, y, **arguments):
     return kind.Client(learner(x, y), None, kind.Params(**arguments))
-
-
-def sent(weights):
-    return RecordDict({"arrays": to_record(weights)})
 
 
 def shared_logits(x):
