@@ -16,9 +16,11 @@ from fedcond_app.config.check import check_settings
 from fedcond_app.config.objects import name_of
 from fedcond_app.config.settings import DataSettings, as_stored
 from fedcond_app.launch.launchers import launcher_for
+from fedcond_app.server.display import lead_of
 from fedcond_app.server.observers import Observer
 from fedcond_app.serving.runs import open_model
 from fedcond_app.storage.files import as_cell, read_json
+from fedcond_app.storage.run_folder import with_stored
 
 if TYPE_CHECKING:
     from fedcond_app.serving.network import ClientModel
@@ -58,7 +60,8 @@ class Result:
         return cast("ClientModel", open_model(self.folder, name, file, {}))
 
     def __repr__(self) -> str:
-        return f"<Result of {self.config['method']}: accuracy {self.summary['accuracy']:.3f}>"
+        lead, method = lead_of([self._result]), self.config.get("method", "trees")
+        return f"<Result of {method}: {lead.title} {self.summary[lead.key] or 0:.3f}>"
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ def run(
     """
     if on_round and engine != "inprocess":
         raise InputError("on_round needs engine='inprocess': Flower's server is another process")
-    checked = check_settings(merged(settings, more)).placed()
+    checked = check_settings(with_stored(merged(settings, more))).placed()
     launcher_for(engine, workers).run(checked, _Calling(on_round) if on_round else Observer())
     return Result(checked.out)
 

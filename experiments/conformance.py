@@ -97,7 +97,7 @@ def _round_of(message: Message) -> str:
 
 
 def _all_scored(result: dict[str, Any]) -> bool:
-    return all(client["accuracy"] is not None for client in result["clients"])
+    return not result["summary"]["missing_clients"]
 
 
 def _require(holds: bool, message: str) -> None:

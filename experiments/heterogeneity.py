@@ -1,6 +1,7 @@
 """How a population's clients differ, and how much of that a statistic can see."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from scipy.spatial.distance import cdist, jensenshannon
 from sklearn.metrics import silhouette_score
 
 from fedcond.errors import InputError
+from fedcond.partitions.agreement import agreed_schema
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.population import Population
-from fedcond.partitions.schema import Schema, agreed_schema
+from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.protocols import MemoryStore
 from fedcond.strategies.core.weights import Weights, added
 from fedcond_app.config.settings import Settings
@@ -20,12 +22,15 @@ from fedcond_app.learning.setup import ModelSetup
 
 # Below this silhouette, clusters of statistics overlap too much for unseen clients to find theirs.
 _LEAST_SILHOUETTE = 0.2
+_BANDS = 10
 
 
 @dataclass(frozen=True)
 class Inspection:
     settings: Settings
     population: Population
+    schema: Schema
+    classes: tuple[str, ...]  # or bands of a quantity
     label_shares: Array  # clients by classes
     distances: Array  # Jensen-Shannon, clients by clients
     vectors: dict[str, Array]  # by statistic, clients by entries
@@ -65,7 +70,8 @@ class Inspection:
         count = len(self.distances)
         return {
             "config": self.settings.as_config(),
-            "classes": self.population.classes,
+            "classes": self.classes,
+            "data_notes": self.population.dataset.notes,
             "scenario": self.population.facts,
             "mean_label_distance": float(self.distances.sum() / max(count * (count - 1), 1)),
             "statistic": self.chosen,
@@ -89,10 +95,13 @@ def inspect(settings: Settings) -> Inspection:
     if own.statistic is not None:
         setups[own.choice.statistic] = own
     counts, vectors = [], dict[str, list[Array]]({name: [] for name in setups})
+    edges = _band_edges(population) if schema.regression else np.empty(0)
+    classes = schema.classes or tuple(f"{a:.4g} to {b:.4g}" for a, b in pairwise(edges))
     with one_thread_each():
         for samples in map(population.train, clients):
             x, y = schema.inputs(samples), schema.labels(samples)
-            counts.append(np.bincount(y, minlength=len(schema.classes)))
+            places = edges[1:-1].searchsorted(samples.y) if schema.regression else y
+            counts.append(np.bincount(places, minlength=len(classes)))
             for name, setup in setups.items():
                 vectors[name].append(setup.summarise(x, y))
     shares = np.array(counts) / np.sum(counts, axis=1, keepdims=True)
@@ -101,7 +110,15 @@ def inspect(settings: Settings) -> Inspection:
     stacked = {name: np.array(rows) for name, rows in vectors.items()}
     adaptive = _adaptive_notes(settings, population, schema)
     chosen = own.choice.statistic
-    return Inspection(settings, population, shares, distances, stacked, chosen, adaptive)
+    found = shares, distances, stacked, chosen, adaptive
+    return Inspection(settings, population, schema, classes, *found)
+
+
+def _band_edges(population: Population) -> Array:
+    """Cut a quantity into bands that hold equal shares of all training samples."""
+    values = np.concatenate([population.dataset.y[share.train] for share in population.shares])
+    edges = np.unique(np.quantile(values, np.linspace(0, 1, _BANDS + 1)))
+    return edges if len(edges) > 1 else edges.repeat(2)
 
 
 def _adaptive_notes(settings: Settings, population: Population, schema: Schema) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -18,9 +19,9 @@ class Column:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Images (samples, height, width, channels) or rows (samples, columns), with labels.
+    """Rows (samples, columns), or arrays such as images (samples, height, width, channels).
 
-    `y` holds positions in `classes`. Missing values in rows are NaN.
+    `y` holds positions in `classes`, or else quantities. Missing values in rows are NaN.
     """
 
     x: Array
@@ -33,6 +34,16 @@ class Dataset:
     groups: Array | None = None  # samples that no split may part
     superclass_of: tuple[int, ...] = ()  # by class, positions in `superclasses`
     superclasses: tuple[str, ...] = ()
+    order: Array | None = None  # when each sample was taken
+    notes: tuple[str, ...] = ()  # what reading it dropped, merged or passed over
+
+    @property
+    def is_table(self) -> bool:
+        return self.x.ndim == 2
+
+    @property
+    def regression(self) -> bool:
+        return self.y.dtype.kind == "f"
 
     @property
     def is_images(self) -> bool:
@@ -48,10 +59,23 @@ class Samples:
     classes: tuple[str, ...]
     columns: tuple[Column, ...] = ()
     groups: Array | None = None
+    order: Array | None = None
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, rows: Array) -> "Samples":
-        groups = None if self.groups is None else self.groups[rows]
-        return Samples(self.x[rows], self.y[rows], self.classes, self.columns, groups)
+        groups, order = rows_of(self.groups, rows), rows_of(self.order, rows)
+        return Samples(self.x[rows], self.y[rows], self.classes, self.columns, groups, order)
+
+
+def rows_of(values: Array | None, rows: Array) -> Array | None:
+    return None if values is None else np.asarray(values[rows])
+
+
+def form_of(shape: tuple[int, ...]) -> str:
+    """Say what a sample of this shape is, for a message."""
+    if len(shape) < 2:
+        return "a table"
+    kind = {2: "signals", 3: "images"}.get(len(shape), "arrays")
+    return f"{kind} of {'x'.join(map(str, shape))}"

@@ -9,10 +9,23 @@ import numpy as np
 
 from fedcond.partitions.dataset import Array
 
+# Among numbers these mean no value. Among words they are categories, as `-` is beside `+`.
+MARKS = frozenset({"none", "-", "--", "\u2013", "\u2014", ".", "missing"})
+
 
 def composed(text: str) -> str:
     """Spell accents one way: macOS stores them as separate characters."""
     return unicodedata.normalize("NFC", text)
+
+
+def readable(file_name: str) -> str:
+    """Spell out the bytes of a name that are not UTF-8, which no text file could hold."""
+    return file_name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
+def only_marks(categories: Sequence[str] | None) -> bool:
+    """Tell whether a column shows nothing but signs that, among numbers, would be gaps."""
+    return categories is not None and all(name.casefold() in MARKS for name in categories)
 
 
 def natural_order(names: Iterable[str]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcond.partitions.dataset import Array, Dataset, Samples
+from fedcond.partitions.dataset import Array, Dataset, Samples, rows_of
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Population:
             x = _rotate(x, share.angle)
         if share.relabel is not None:
             y = np.asarray(share.relabel, dtype=np.int64)[y]
-        groups = None if data.groups is None else np.asarray(data.groups[rows])
-        return Samples(x, y, self.classes, data.columns, groups)
+        groups, order = rows_of(data.groups, rows), rows_of(data.order, rows)
+        return Samples(x, y, self.classes, data.columns, groups, order)
 
 
 def _rotate(images: Array, angle: float) -> Array:

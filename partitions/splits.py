@@ -17,15 +17,35 @@ def hold_out(
     rng: np.random.Generator,
     *,
     balanced: bool = True,
+    order: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Return kept and held-out positions, neither empty. Groups stay whole, classes balanced."""
-    if groups is None:
+    """Return kept and held-out positions, neither empty. Groups stay whole, classes balanced.
+
+    Given an `order`, the latest samples are held out, whatever their classes.
+    """
+    if order is not None:
+        held = _latest(order, groups, fraction)
+    elif groups is None:
         held = _stratified(labels, fraction, rng)
     elif balanced and labels.dtype.kind != "f":
         held = _balanced_groups(labels, groups, fraction, rng)
     else:
         held = _whole_groups(groups, fraction, rng)
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def _latest(order: Array, groups: Array | None, fraction: float) -> Array:
+    """A group is as late as its last sample. Samples of one time stay together."""
+    if groups is not None:
+        group_of = np.unique(groups, return_inverse=True)[1]
+        ends = np.full(group_of.max() + 1, -np.inf)
+        np.maximum.at(ends, group_of, order)
+        order = ends[group_of]
+    times, sizes = np.unique(order, return_counts=True)
+    if len(times) < 2:
+        raise InputError("cannot hold out the latest samples: all have one time, or one group")
+    later = len(order) - np.cumsum(sizes)[:-1]
+    return np.asarray(order > times[np.abs(later - fraction * len(order)).argmin()])
 
 
 def _stratified(labels: Array, fraction: float, rng: np.random.Generator) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from fedcond.errors import RunError
-from fedcond.partitions.schema import agreed_schema
+from fedcond.partitions.agreement import agreed_schema
 from fedcond_app.config.base import inline_toml
 from fedcond_app.config.settings import Settings
 from fedcond_app.data.simulation import simulate

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from fedcond.partitions.agreement import agreed_schema
 from fedcond.partitions.dataset import Array
-from fedcond.partitions.schema import agreed_schema
 from fedcond_app.config.settings import Settings
 from fedcond_app.data.simulation import simulate
 from fedcond_app.launch.launchers import launcher_for

@@ -1,10 +1,12 @@
 """The benchmark's measures, each beside its target."""
 
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from fedcond.experiments.bench.contenders import Arena, Timing
 from fedcond.experiments.bench.in_turns import client_seconds, serving_seconds
+from fedcond.experiments.bench.tables import reading_costs
 from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.scenarios.dealing import Request
 from fedcond_app.config import plugins
@@ -152,6 +155,16 @@ class Bench:
         for place, name in enumerate(("time", "memory")):
             growth = max(large[shift][place] / small[shift][place] for shift in small)
             yield Measure(f"partition {name} on ten times the data, at worst", growth, at_most=12)
+
+    def table(self) -> Iterator[Measure]:
+        with tempfile.TemporaryDirectory() as scratch:
+            costs = {n: reading_costs(n, Path(scratch), self.repeats) for n in (100_000, 1_000_000)}
+        self.timings["table: seconds and bytes"] = costs
+        for key, unit, most in (("seconds", 1, 20), ("bytes", 1e9, 2.2)):
+            small, large = (median(run[key] for run in runs) for runs in costs.values())
+            name = "seconds" if unit == 1 else "GB"
+            yield Measure(f"{name} to read and split a million rows", large / unit, at_most=most)
+            yield Measure(f"{name} of that over 100,000 rows'", large / small, at_most=10)
 
     def _fleet(self, clients: int, each: int, rounds: int, **more: Any) -> Settings:
         sizes = {"clients": clients, "samples_per_client": each, "test_samples_per_client": 10}

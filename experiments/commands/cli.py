@@ -2,9 +2,11 @@
 
 import atexit
 import gc
+import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -54,10 +56,11 @@ def run(
     """Train one method."""
     from fedcond.experiments.commands.run import run_command
     from fedcond_app.config.check import check_settings
+    from fedcond_app.storage.run_folder import with_stored
 
     if engine is Engine.INPROCESS and (nodes or cpus_per_node or gpus_per_node):
         raise InputError("--nodes, --cpus-per-node and --gpus-per-node need --engine flwr")
-    settings = check_settings(gather(pairs, config, out=out, resume=resume))
+    settings = check_settings(with_stored(gather(pairs, config, out=out, resume=resume)))
     run_command(settings, launcher_for(engine, nodes or workers, cpus_per_node or 1, gpus_per_node))
 
 
@@ -155,7 +158,8 @@ def bench(
     pairs: Pairs = None,
     *,
     suites: Annotated[
-        str, Option(help="Of speed, conditioning, adaptive, sweep, scale, memory, partition.")
+        str,
+        Option(help="Of speed, conditioning, adaptive, sweep, scale, memory, partition, table."),
     ] = "",
     repeats: Annotated[int, Option(min=1)] = 3,
     device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
@@ -189,11 +193,23 @@ def settings(
 app.add_typer(deploy.app, name="deploy")
 
 
+def _once(said: set[str]) -> Callable[[logging.LogRecord], bool]:
+    """Every trial of a comparison reads the data, and would repeat what that has to say."""
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    return is_new
+
+
 def main() -> None:
     os.environ.update(QUIET)
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
     atexit.register(gc.freeze)  # Collecting torch's objects on the way out takes half a second.
+    logging.getLogger("fedcond").addFilter(_once(set()))
     try:
         app()
     except (InputError, RunError) as error:

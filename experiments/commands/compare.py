@@ -30,7 +30,7 @@ def compare_command(values: Mapping[str, Any], methods: str, seeds: int, launche
     terminal.say(f"Server optimiser for all: {comparison.optimizer}{aside}.")
     terminal.say(
         f"Means ± standard deviations over {seeds} seeds."
-        if seeds > 1
+        if (seeds := len({trial.seed for trial in comparison.trials})) > 1
         else "One seed is no evidence of a difference: use --seeds."
     )
     save_curves(results, folder / "curves.png")

@@ -13,21 +13,26 @@ from fedcond_app.config.check import check
 from fedcond_app.config.ensemble import EnsembleSettings
 from fedcond_app.deploy.launchers import SitesLauncher, on_server
 from fedcond_app.launch.launchers import Launcher
+from fedcond_app.storage.run_folder import with_stored
 
-_ON_SCREEN = ("method", "MAE", "RMSE", "worst site MAE", "F1", "exchanges", "bytes")
+_ON_SCREEN = (
+    *("method", "MAE", "RMSE", "worst site MAE", "F1"),
+    *("AUROC", "AUPRC", "Brier", "accuracy, %", "majority, %", "exchanges", "bytes"),
+)
 
 
 def ensemble_command(values: Mapping[str, Any], launcher: Launcher, server: Path | None) -> None:
     if server:
         settings, launcher = on_server(EnsembleSettings, values, server), SitesLauncher(server)
     else:
-        settings = check(EnsembleSettings.parse(values)).placed()
+        settings = check(EnsembleSettings.parse(with_stored(values))).placed()
     with terminal.progress_bar(len(settings.combiners()), "ensemble", "combiners") as bar:
         result = launcher.run(settings, bar)
     from fedcond.experiments.report.ensemble import shown_errors, verdict, write_ensemble_report
 
     shown = shown_errors(result)
     columns = [name for name in _ON_SCREEN if name in shown]
+    columns = columns[:-2] if "Brier" in columns else columns  # the costs no longer fit
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.columns[0].no_wrap = True
     for row in shown[columns].itertuples(index=False):

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedcond.experiments.commands import terminal
 from fedcond_app.config.settings import Settings
+from fedcond_app.launch.in_process import InProcessLauncher
 from fedcond_app.launch.launchers import Launcher
 from fedcond_app.server.table import result_table
 
@@ -18,7 +19,8 @@ def run_command(settings: Settings, launcher: Launcher) -> None:
 
     results = {settings.method: [result]}
     terminal.out.print(result_table(results, describe(result["config"])))
-    for note in result["notes"]:
+    unsaid = () if isinstance(launcher, InProcessLauncher) else result.get("data_notes", ())
+    for note in (*unsaid, *result["notes"]):
         terminal.say(f"Note: {note}.")
     save_curves(results, folder / "curves.png")
     terminal.say(f"The run is in {folder}")
@@ -26,4 +28,4 @@ def run_command(settings: Settings, launcher: Launcher) -> None:
 
 def describe(config: Mapping[str, Any]) -> str:
     shift = "" if config["shift"] == "auto" else f", {config['shift']}"
-    return f"{Path(config['dataset']).name}{shift}, {config['clients']} clients: accuracy in %"
+    return f"{Path(config['dataset']).name}{shift}, {config['clients']} clients"

@@ -24,11 +24,23 @@ def predict(
     out: Annotated[Path, Option(help="The CSV file to write.")],
     client: Client = None,
     reference: Reference = None,
+    level: Annotated[float | None, Option(help="Add sets or intervals, as in 0.9.")] = None,
+    calibration: Annotated[
+        Path | None, Option(help="Labelled samples to calibrate on; by default held-out ones.")
+    ] = None,
+    by_class: Annotated[bool, Option("--by-class", help="Hold the level in each class.")] = False,
 ) -> None:
-    """Label new samples with one client's model."""
+    """Predict for new samples with one client's model."""
     from fedcond_app.storage.files import write_csv
 
-    frame = _model(run_dir, client, reference, pairs, out, source).predict(source)
+    model = _model(run_dir, client, reference, pairs, out, source, calibration)
+    if calibration and reference and calibration.samefile(reference):
+        raise InputError(
+            "the model learns from --reference, so --calibration must be other samples"
+        )
+    frame = model.predict(source, level=level, calibration=calibration, by_class=by_class)
+    if level and reference and not calibration:
+        echo(f"A part of {reference} was kept aside to calibrate on: see validation-fraction.")
     frame = frame.round(dict.fromkeys(frame.filter(regex=r"^p(robability$|\()"), 6))
     write_csv(out, list(frame.columns), frame.itertuples(index=False))
     echo(f"Wrote {len(frame)} predictions to {out}")
@@ -37,19 +49,20 @@ def predict(
 def export(
     run_dir: RunFolder,
     *,
-    out: Annotated[Path, Option(help="The .pt2 file to write.")],
+    out: Annotated[Path, Option(help="The .pt2 or .onnx file to write.")],
     client: Client = None,
     reference: Reference = None,
 ) -> None:
-    """Save one client's model as a file that needs only PyTorch."""
-    if out.suffix != ".pt2":
-        raise InputError(f"--out must end in .pt2, which torch.export.load expects, not {out.name}")
+    """Save one client's model as a file that needs only PyTorch, or an ONNX runtime."""
+    if out.suffix not in (".pt2", ".onnx"):
+        raise InputError(f"--out must end in .pt2 or .onnx, not {out.name}")
     _model(run_dir, client, reference, None, out).export(out)
-    echo(f"Wrote {out}; load it with torch.export.load(path).module()")
+    loader = "torch.export.load(path).module()" if out.suffix == ".pt2" else "an ONNX runtime"
+    echo(f"Wrote {out}; load it with {loader}")
 
 
 def _model(
-    run: Path, client: Client, reference: Reference, pairs: Reading, out: Path, *inputs: Path
+    run: Path, client: Client, reference: Reference, pairs: Reading, out: Path, *inputs: Path | None
 ) -> Any:
     from fedcond_app.serving.runs import open_model, require_harmless
 

@@ -9,6 +9,7 @@ from fedcond.experiments.commands import terminal
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.plan import Trial
 from fedcond.experiments.studies.sweep import Placement, SweepRun
+from fedcond_app.config.check import whole_settings
 from fedcond_app.config.settings import Settings
 from fedcond_app.server.table import result_table
 from fedcond_app.transport.threads import usable_cpus
@@ -50,9 +51,11 @@ def _list(trials: Sequence[Trial], folder: StudyFolder, cores: int) -> None:
     estimator, total = Estimator(), 0.0
     left = {trial.id for trial in folder.unfinished(trials)}
     for trial in trials:
-        seconds = estimator.seconds(Settings.parse(trial.settings)) if trial.id in left else None
-        total += seconds or 0
-        terminal.say(f"{'done' if seconds is None else f'{seconds:.0f} s':>9}  {_title(trial)}")
+        state = "not timed" if trial.id in left else "done"
+        if trial.id in left and isinstance(settings := whole_settings(trial.settings), Settings):
+            total += (seconds := estimator.seconds(settings))
+            state = f"{seconds:.0f} s"
+        terminal.say(f"{state:>9}  {_title(trial)}")
     duration = timedelta(seconds=round(total / min(cores, len(left) or 1)))
     terminal.say(f"{len(trials)} trials, {len(left)} to run: roughly {duration} on {cores} CPU(s).")
 

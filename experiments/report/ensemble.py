@@ -8,24 +8,44 @@ import pandas as pd
 from matplotlib.figure import Figure
 from rich import filesize
 
+from fedcond.experiments.report.class_figures import draw_class_figures
 from fedcond.experiments.report.page import Page
 from fedcond.experiments.report.style import add_legend, literal, panels
+from fedcond_app.server.display import MEASURES
 
 _AT_THRESHOLD = {"accuracy": "accuracy", "precision": "precision", "recall": "recall", "F1": "f1"}
-_ERROR_COLUMNS = ["MAE", "MAE, 95%", "RMSE", "RMSE, 95%", "worst site MAE", "worst site RMSE"]
+_OF_CLASSES = {
+    "AUROC": "auroc",
+    "AUPRC": "auprc",
+    "balanced, %": "balanced_accuracy",
+    "macro F1": "macro_f1",
+    "accuracy, %": "accuracy",
+    "majority, %": "majority_accuracy",
+}
 _COST_COLUMNS = ["exchanges", "bytes", "model size", "trees", "µs a row", "what left each site"]
 
 
+def _errors(result: Mapping[str, Any]) -> list[str]:
+    """Name the errors that have intervals. The first chooses the combiner."""
+    return ["MAE", "RMSE"] if "mae" in result["methods"][0] else ["Brier"]
+
+
 def shown_errors(result: Mapping[str, Any]) -> pd.DataFrame:
-    rows = []
+    rows, (first, *_) = [], (errors := _errors(result))
     for row in result["methods"]:
         cells = {"method": row["method"] + ("" if row["federated"] else " (not federated)")}
-        cells |= {"family": row["family"], "validation MAE": _number(row["validation_mae"])}
-        for name in ("MAE", "RMSE"):
+        cells["family"] = row["family"]
+        for title, key in _OF_CLASSES.items() if "auroc" in row else ():
+            cells[title] = "undefined" if row[key] is None else MEASURES[key].show(row[key])
+        cells[f"validation {first}"] = _number(row[f"validation_{first.lower()}"])
+        for name in errors:
             key = name.lower()
             cells[name] = _number(row[key])
             cells[f"{name}, 95%"] = f"{_number(row[f'{key}_low'])} to {_number(row[f'{key}_high'])}"
             cells[f"worst site {name}"] = _number(row[f"worst_{key}"])
+        for name in ("MAE", "AUROC"):
+            if (unseen := row.get(f"unseen_{name.lower()}")) is not None:
+                cells[f"unseen {name}"] = _number(unseen)
         if "f1" in row:
             cells |= {title: _number(row[key], ".2f") for title, key in _AT_THRESHOLD.items()}
             cells["MAE above"] = _number(row["mae_above"])
@@ -38,16 +58,17 @@ def shown_errors(result: Mapping[str, Any]) -> pd.DataFrame:
 
 def verdict(result: Mapping[str, Any]) -> str:
     rows = {row["method"]: row for row in result["methods"] if row["federated"]}
-    chosen = rows[result["chosen"]]
+    chosen, name = rows[result["chosen"]], _errors(result)[0]
+    key = name.lower()
     why = (
         "its validation error is least" if result["config"]["choose"] == "auto" else "you chose it"
     )
     if result["config"]["choose"] == "auto" and any(
-        row["validation_mae"] < chosen["validation_mae"] for row in rows.values()
+        row[f"validation_{key}"] < chosen[f"validation_{key}"] for row in rows.values()
     ):
         why += ", leaving aside those that were fitted on the few validation groups"
-    text = f"Saved {result['chosen']}, because {why}. Its test MAE is {_number(chosen['mae'])}."
-    if better := [name for name, row in rows.items() if row["mae_high"] < chosen["mae_low"]]:
+    text = f"Saved {result['chosen']}, because {why}. Its test {name} is {_number(chosen[key])}."
+    if better := [own for own, row in rows.items() if row[f"{key}_high"] < chosen[f"{key}_low"]]:
         return f"{text} On test rows these did better, beyond both intervals: {', '.join(better)}."
     return f"{text} No federated combiner did better beyond both intervals."
 
@@ -62,14 +83,17 @@ def write_ensemble_report(result: Mapping[str, Any], folder: Path) -> Path:
         f"Errors are on test rows, with bootstrap intervals by {result['bootstrap_unit']}. "
         "Validation errors flatter the combiners that were fitted on those rows."
     )
-    page.table(shown[["method", "family", "validation MAE", *_ERROR_COLUMNS]])
+    apart = [*_COST_COLUMNS, *_AT_THRESHOLD, "MAE above"]
+    page.table(shown.drop(columns=apart, errors="ignore"))
     for row in result["methods"]:
         if "coverage" in row:
             page.text(
                 f"{row['method']}: intervals of ± {_number(row['half_width'])} "
                 f"cover {row['coverage']:.1%} of test rows."
             )
-    page.figure("cost", _error_against_cost(result), "Test MAE with its interval, and its cost.")
+    page.figure("cost", _error_against_cost(result), "Test error with its interval, and its cost.")
+    if result.get("pooled"):
+        draw_class_figures(page, {"": {result["chosen"]: [result["pooled"]]}}, result["chosen"])
     if "F1" in shown:
         page.heading(f"At the threshold of {result['config']['threshold']:g}")
         page.table(shown[["method", *_AT_THRESHOLD, "MAE above"]])
@@ -96,22 +120,23 @@ def write_ensemble_report(result: Mapping[str, Any], folder: Path) -> Path:
 
 
 def _error_against_cost(result: Mapping[str, Any]) -> Figure:
-    rows = sorted(result["methods"], key=lambda row: -row["mae"])
+    key = (name := _errors(result)[0]).lower()
+    rows = sorted(result["methods"], key=lambda row: -row[key])
     figure, (ranking, cost) = panels(["test error", "error against bytes"], height=5)
     figure.set_figwidth(10)
     families = list(dict.fromkeys(row["family"] for row in result["methods"]))
     for place, row in enumerate(rows):
         colour = f"C{families.index(row['family'])}"
-        ranking.plot([row["mae_low"], row["mae_high"]], [place, place], color=colour)
-        ranking.plot(row["mae"], place, "o", color=colour)
-        cost.plot(row["bytes"] / 1e6, row["mae"], "o", color=colour, label=literal(row["family"]))
+        ranking.plot([row[f"{key}_low"], row[f"{key}_high"]], [place, place], color=colour)
+        ranking.plot(row[key], place, "o", color=colour)
+        cost.plot(row["bytes"] / 1e6, row[key], "o", color=colour, label=literal(row["family"]))
         if row["family"] in ("reference", "trained") or row["method"] == result["chosen"]:
-            point = (row["bytes"] / 1e6, row["mae"])
+            point = (row["bytes"] / 1e6, row[key])
             cost.annotate(literal(row["method"]), point, (4, 4), textcoords="offset points", size=8)
     ranking.set_yticks(range(len(rows)), [literal(row["method"]) for row in rows], fontsize=8)
-    ranking.set_xlabel("MAE")
+    ranking.set_xlabel(name)
     cost.set_xscale("symlog", linthresh=0.1, linscale=0.3)
-    cost.set(xlabel="MB moved", ylabel="MAE")
+    cost.set(xlabel="MB moved", ylabel=name)
     cost.set_xlim(-0.03, 3 * max(0.1, *(row["bytes"] / 1e6 for row in rows)))
     add_legend(figure)
     return figure

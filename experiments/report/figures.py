@@ -26,7 +26,7 @@ def learning_curves(study: Study) -> Figure:
         for trial, result in study.completed:
             if trial.case == case:
                 results.setdefault(trial.method, []).append(result)
-        draw_curves(panel, results, "accuracy", look)
+        draw_curves(panel, results, look)
     add_legend(figure)
     return figure
 
@@ -51,16 +51,21 @@ def _against(
         return None
     figure, axes = panels(list(families))
     for panel, cases in zip(axes, families.values(), strict=True):
-        places = {t.case: place(result) for t, result in study.completed if t.case in cases}
+        places = {
+            t.case: place(result)
+            for t, result in study.completed
+            if t.case in cases and result["curve"]
+        }
         trials = study.trials[study.trials["case"].isin(cases)]
+        lead = study.leads[cases[0]]
         for method, group in trials.groupby("method", sort=False):
-            by_place = (100 * group["accuracy"]).groupby(group["case"].map(places))
+            by_place = (lead.factor * group[lead.key]).groupby(group["case"].map(places))
             mean, deviation = by_place.mean(), by_place.std().fillna(0)
             panel.errorbar(
                 mean.index, mean, deviation, label=literal(method), **_looks(study)[method]
             )
         ticks = sorted(set(places.values()))
-        panel.set(xscale="log", xlabel=axis, ylabel="accuracy (%)")
+        panel.set(xscale="log", xlabel=axis, ylabel=lead.axis)
         panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         panel.xaxis.set_minor_locator(NullLocator())
     add_legend(figure)
@@ -69,7 +74,8 @@ def _against(
 
 def _families(study: Study, varied: set[str]) -> dict[str, list[str]]:
     shared: dict[str, dict[str, Any]] = {}  # what all methods of a case have in common
-    for trial, _ in study.completed:
+    networks = [entry for entry in study.completed if entry[1].get("kind") != "ensemble"]
+    for trial, _ in networks:
         known = shared.setdefault(trial.case, trial.settings)
         shared[trial.case] = {k: v for k, v in known.items() if trial.settings.get(k) == v}
     families: dict[str, list[str]] = {}
@@ -78,7 +84,7 @@ def _families(study: Study, varied: set[str]) -> dict[str, list[str]]:
             k: v for k, v in settings.items() if k not in varied | _FOLLOWS_THE_AXIS | {"method"}
         }
         families.setdefault(json.dumps(rest, sort_keys=True), []).append(case)
-    configs = {trial.case: result["config"] for trial, result in study.completed}
+    configs = {trial.case: result["config"] for trial, result in networks}
     kept = {
         key: cases
         for key, cases in families.items()
@@ -127,17 +133,18 @@ def oracle_gaps(study: Study) -> Figure | None:
 
 def client_spread(study: Study) -> Figure:
     cases = _cases(study)
-    clients = study.clients[study.clients["seen"]].dropna(subset="accuracy")
+    clients = study.clients[study.clients["seen"]]
     methods = list(dict.fromkeys(clients["method"]))
     figure, axes = panels(cases, height=0.8 + 0.22 * len(methods))
     for place, (panel, case) in enumerate(zip(axes, cases, strict=True)):
-        own = clients[clients["case"] == case]
-        values = [100 * own.loc[own["method"] == method, "accuracy"] for method in methods]
+        lead = study.leads[case]
+        own = clients[clients["case"] == case].dropna(subset=lead.key)
+        values = [lead.factor * own.loc[own["method"] == method, lead.key] for method in methods]
         panel.boxplot(values, orientation="horizontal", whis=(0, 100), widths=0.6)
         names = [literal(method) if place % 3 == 0 else "" for method in methods]
         panel.set_yticks(range(1, len(methods) + 1), names, fontsize=8)
         panel.invert_yaxis()
-        panel.set_xlabel("client accuracy (%)")
+        panel.set_xlabel(f"client {lead.axis}")
     return figure
 
 
@@ -146,13 +153,16 @@ def against_bytes(study: Study) -> Figure:
     figure, axes = panels(cases)
     means: pd.DataFrame = study.trials.groupby(["case", "method"], sort=False).mean()
     for panel, case in zip(axes, cases, strict=True):
+        lead = study.leads[case]
         for method, row in means.loc[case].iterrows():
             style: dict[str, Any] = look[method] | {"linestyle": "none", "markersize": 7}
-            panel.plot(row["bytes"] / 1e6, 100 * row["accuracy"], label=literal(method), **style)
+            panel.plot(
+                row["bytes"] / 1e6, lead.factor * row[lead.key], label=literal(method), **style
+            )
         megabytes = means.loc[case]["bytes"] / 1e6
         least = megabytes[megabytes > 0].min() if megabytes.any() else 1
         panel.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(least)), linscale=0.4)
-        panel.set(xlabel="MB moved in training", ylabel="accuracy (%)")
+        panel.set(xlabel="MB moved in training", ylabel=lead.axis)
         panel.set_xlim(-0.3 * least / 10, 2 * max(megabytes.max(), least))
     add_legend(figure)
     return figure

@@ -7,6 +7,7 @@ from sklearn.decomposition import PCA
 
 from fedcond.experiments.heterogeneity import Inspection
 from fedcond.experiments.report.style import add_legend, literal, panels
+from fedcond.partitions.pixels import as_bytes
 
 _MOST_TICKS = 40
 _SHOWN_CLIENTS, _SHOWN_IMAGES = 8, 10
@@ -34,11 +35,12 @@ def _samples(inspection: Inspection) -> Figure:
         for panel in row:
             panel.set(xticks=[], yticks=[], frame_on=False)
         for panel, at in zip(row, np.argsort(samples.y), strict=False):
-            image = samples.x[at]
+            image = as_bytes(samples.x[at], inspection.schema.pixel_range)
             panel.imshow(
                 image if image.shape[2] == 3 else image[..., 0], cmap="gray", vmin=0, vmax=255
             )
-            panel.set_title(literal(samples.classes[samples.y[at]][:14]), fontsize=8, pad=2)
+            label = samples.classes[samples.y[at]] if samples.classes else f"{samples.y[at]:.4g}"
+            panel.set_title(literal(label[:14]), fontsize=8, pad=2)
         row[0].set_ylabel(
             literal(f"{share.name[:20]}\ncluster {share.cluster}"),
             rotation=0,
@@ -57,8 +59,8 @@ def _labels(inspection: Inspection) -> Figure:
     )
     figure.colorbar(shown, ax=shares)
     shares.grid(False)
-    if len(population.classes) <= _MOST_TICKS:
-        names = [literal(name[:20]) for name in population.classes]
+    if len(inspection.classes) <= _MOST_TICKS:
+        names = [literal(name[:20]) for name in inspection.classes]
         shares.set_xticks(range(len(names)), names, rotation=90, fontsize=8)
     sizes.barh(range(len(order)), [len(population.shares[client].train) for client in order])
     sizes.set_ylim(len(order) - 0.5, -0.5)

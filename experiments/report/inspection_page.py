@@ -29,6 +29,12 @@ def _findings(inspection: Inspection, summary: Mapping[str, Any]) -> list[str]:
         f"clients of {span} samples, in {population.clusters} cluster(s).",
         f"Mean Jensen-Shannon distance between label shares: {summary['mean_label_distance']:.2f}.",
     ]
+    if target := inspection.schema.target:
+        means = [population.dataset.y[share.train].mean() for share in population.shares]
+        lines.append(
+            f"The label has a mean of {target.mean:.4g} and a deviation of {target.scale:.4g}. "
+            f"Clients' means run from {min(means):.4g} to {max(means):.4g}. Shares go by band."
+        )
     for name, value in population.facts.items():
         lines.append(f"{name}: {round(value, 3) if isinstance(value, float) else value}")
     for name, scores in summary["separation"].items():
@@ -55,14 +61,18 @@ def write_inspection(values: Mapping[str, Any]) -> tuple[list[str], list[str], P
         (s.name, s.cluster, s.seen, len(s.train), len(s.test), *shares.round(6))
         for s, shares in zip(population.shares, inspection.label_shares, strict=True)
     )
-    write_csv(folder / "clients.csv", header + [f"share({c})" for c in population.classes], rows)
+    write_csv(folder / "clients.csv", header + [f"share({c})" for c in inspection.classes], rows)
     distances = (
         (name, *row.round(6)) for name, row in zip(names, inspection.distances, strict=True)
     )
     write_csv(folder / "distances.csv", ["client", *names], distances)
     page = Page(folder, f"How the clients of {Path(inspection.settings.dataset).name} differ")
     findings, warnings = _findings(inspection, summary), summary["warnings"]
-    page.text(*findings, *(f"Warning: {warning}." for warning in warnings))
+    page.text(
+        *findings,
+        *(f"Reading the data: {n}." for n in summary["data_notes"]),
+        *(f"Warning: {warning}." for warning in warnings),
+    )
     for name, figure in inspection_figures(inspection).items():
         page.heading(name.capitalize())
         page.figure(name, figure, _CAPTIONS[name])

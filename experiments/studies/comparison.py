@@ -7,8 +7,8 @@ from fedcond.errors import InputError, RunError
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.plan import Sweep, Trial, plan
 from fedcond_app.config.base import read_table
-from fedcond_app.config.check import check_settings
-from fedcond_app.config.settings import Settings, out_path
+from fedcond_app.config.check import check_settings, whole_settings
+from fedcond_app.config.settings import Settings, as_stored, out_path
 from fedcond_app.data.simulation import simulate
 from fedcond_app.launch.launchers import Launcher
 from fedcond_app.server.observers import Observer
@@ -23,6 +23,22 @@ class Comparison:
         if "method" in given.model_fields_set:
             raise InputError("a comparison takes --methods, not method")
         self.folder, self._resume = StudyFolder(out_path(given.out)), given.resume
+        if given.resume and set(values) == {"out", "resume"} and not methods and seeds == 1:
+            self._take_stored()
+        else:
+            self._plan(given, methods, seeds)
+
+    def _take_stored(self) -> None:
+        if not self.folder.index.exists():
+            raise InputError(f"{self.folder.path} holds no comparison to go on with")
+        self.folder.admit("comparison", resume=True)
+        stored = self.folder.trials()
+        self.trials = [t.model_copy(update={"settings": as_stored(t.settings)}) for t in stored]
+        networks = [trial.settings for trial in self.trials if "trees" not in trial.settings]
+        self.settings = Settings.parse(networks[0] if networks else {})
+        self.optimizer = self.settings.server_optimizer
+
+    def _plan(self, given: Settings, methods: Sequence[str], seeds: int) -> None:
         given = given.replacing(**self.folder.kept_settings()) if given.resume else given
         self.optimizer = "adam" if given.server_optimizer == "auto" else given.server_optimizer
         shared = given.replacing(
@@ -60,7 +76,7 @@ class Comparison:
                     continue
                 where = {"out": str(folder.folder_of(trial)), "resume": True}
                 try:
-                    launcher.run(Settings.parse(trial.settings | where), observer)
+                    launcher.run(whole_settings(trial.settings | where), observer)
                 except (InputError, RunError) as error:
                     folder.record_failure(trial, str(error))
                     observer.warn(f"{trial.method}, seed {trial.seed}, failed: {error}")

@@ -21,6 +21,13 @@ _DOWNLOADS = {
 }
 # Work in a round beside FedAvg's: a second model, or forward passes over others' models.
 _EFFORT = {"ditto": 2.0, "dac": 2.5, "ifca": 2.5, "finetune": 1.5, "fedbabu": 1.5, "local": 1.3}
+_PLAIN = {
+    "statistic": "none",
+    "local_epochs": 1,
+    "loss": "auto",
+    "loss_args": "",
+    "class_weight": "none",
+}
 _TIMED_STEPS = 10
 _OVERHEAD = 1.3
 
@@ -45,17 +52,17 @@ class Estimator:
         if settings.dataset not in self._forms:
             data = load_dataset(settings.dataset, settings)
             count = int(len(data.y) * (1 - settings.test_fraction))
-            self._forms[settings.dataset] = (count, data.x.shape[1:], len(data.classes))
+            self._forms[settings.dataset] = (count, data.x.shape[1:], max(len(data.classes), 2))
         return self._forms[settings.dataset]
 
 
 def _time_a_step(settings: Settings, shape: tuple[int, ...], classes: int) -> float:
     schema = Schema(
         classes=tuple(map(str, range(classes))),
-        image_shape=shape if len(shape) == 3 else None,
+        image_shape=shape if len(shape) > 1 else None,
         features=tuple(Feature(name=str(place)) for place in range(shape[-1])),
     )
-    setup = ModelSetup(settings.replacing(statistic="none", local_epochs=1), schema, "cpu")
+    setup = ModelSetup(settings.replacing(**_PLAIN), schema, "cpu")
     count = _TIMED_STEPS * settings.batch_size
     with one_thread_each():
         learner = setup.learner(setup.made_up_inputs(count), np.arange(count) % classes)

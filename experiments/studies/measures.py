@@ -14,11 +14,10 @@ from scipy import stats
 from fedcond.errors import InputError
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.plan import Trial
-from fedcond_app.server.table import missing_clients
+from fedcond_app.server.display import Measure, bytes_moved, lead_of, missing_clients
 from fedcond_app.storage.files import read_json
 
 KEYS = ["case", "method", "seed"]
-PAIRED = ("accuracy", "unseen_accuracy", "worst_accuracy")
 TIE_MARGIN = 0.01
 
 
@@ -49,20 +48,26 @@ class Study:
         return [entry for entry in self.entries if entry[1]["status"] == "completed"]
 
     @cached_property
+    def leads(self) -> dict[str, Measure]:
+        """The measure that each case leads with."""
+        cases = dict.fromkeys(trial.case for trial, _ in self.completed)
+        return {case: lead_of(r for t, r in self.completed if t.case == case) for case in cases}
+
+    @cached_property
     def trials(self) -> pd.DataFrame:
         """One row for each completed trial, with its gaps to the Oracle of its case and seed."""
         oracles = {
             (trial.case, trial.seed): result["summary"]
             for trial, result in self.completed
-            if result["config"]["method"] == "oracle"
+            if result["config"].get("method") == "oracle"
         }
         rows = []
         for trial, result in self.completed:
             own, oracle = result["summary"], oracles.get((trial.case, trial.seed), {})
-            row = {**_keys(trial), **own, "bytes": own["bytes_up"] + own["bytes_down"]}
+            row = {**_keys(trial), **own, "bytes": bytes_moved(own)}
             row |= {"missing_clients": missing_clients(result), "failures": len(result["failures"])}
             for name, gap in (("accuracy", "oracle_gap"), ("unseen_accuracy", "unseen_oracle_gap")):
-                known = own[name] is not None and oracle.get(name) is not None
+                known = own.get(name) is not None and oracle.get(name) is not None
                 row[gap] = own[name] - oracle[name] if known else None
             rows.append(row)
         frame = pd.DataFrame(rows, columns=None if rows else KEYS)
@@ -84,7 +89,7 @@ class Study:
         return pd.DataFrame(rows)
 
     def differences(self, against: str, margin: float = TIE_MARGIN) -> pd.DataFrame:
-        """Pair every other method with one, seed by seed."""
+        """Pair every other method with one, seed by seed. For an error, `margin` is relative."""
         trials = self.trials
         rows = []
         for (case, method), group in trials.groupby(["case", "method"], sort=False):
@@ -92,13 +97,15 @@ class Study:
                 "seed"
             )
             absent = int(group["missing_clients"].sum() + base["missing_clients"].sum())
-            for measure in PAIRED if method != against else ():
+            lead = self.leads[case]
+            for prefix in ("", "unseen_", "worst_") if method != against else ():
+                measure = prefix + lead.key
                 gaps = (group.set_index("seed")[measure] - base[measure]).dropna()
                 if len(gaps):
                     names = {"case": case, "method": method, "against": against, "measure": measure}
-                    rows.append(
-                        names | paired(gaps.to_numpy(), margin) | {"missing_clients": absent}
-                    )
+                    reach = margin * base[measure].mean() if lead.is_error else margin
+                    found = paired(gaps.to_numpy(), reach, lower_wins=lead.is_error)
+                    rows.append(names | found | {"missing_clients": absent})
         return pd.DataFrame(rows)
 
 
@@ -111,12 +118,14 @@ def over_seeds(values: Sequence[float] | Any) -> dict[str, Any]:
     return {"seeds": count, "mean": mean, "sd": deviation, **interval}
 
 
-def paired(gaps: Any, margin: float = TIE_MARGIN) -> dict[str, Any]:
+def paired(gaps: Any, margin: float = TIE_MARGIN, *, lower_wins: bool = False) -> dict[str, Any]:
     gaps = np.round(gaps, 12)  # so that rounding error is neither a win nor a loss
     spread = over_seeds(gaps)
     level = "tie" if max(-spread["low"], spread["high"]) <= margin else "inconclusive"
-    verdict = "ahead" if spread["low"] > 0 else "behind" if spread["high"] < 0 else level
-    counts = {"wins": int((gaps > 0).sum()), "losses": int((gaps < 0).sum())}
+    above, below = ("behind", "ahead") if lower_wins else ("ahead", "behind")
+    verdict = above if spread["low"] > 0 else below if spread["high"] < 0 else level
+    gains = -gaps if lower_wins else gaps
+    counts = {"wins": int((gains > 0).sum()), "losses": int((gains < 0).sum())}
     return spread | counts | {"verdict": verdict if len(gaps) > 1 else "no evidence"}
 
 

@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 from fedcond.errors import InputError, one_line
 from fedcond.experiments.studies.plan import Resources, Trial
+from fedcond_app.config.check import whole_settings
 from fedcond_app.config.settings import Settings
 from fedcond_app.launch.launchers import Launcher, launcher_for
 from fedcond_app.launch.offline import private_environment, scratch_root
@@ -47,7 +48,9 @@ def run_on_ray(
 def run_trial(values: dict[str, Any], launcher: Launcher) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="fedcond-trial-") as scratch:
         try:
-            settings = Settings.parse({**values, "out": scratch, "checkpoint-every": 0})
+            settings = whole_settings({**values, "out": scratch})
+            if isinstance(settings, Settings):
+                settings = settings.replacing(checkpoint_every=0)
             launcher.run(settings, Observer())
         except Exception as error:
             return one_line(error)

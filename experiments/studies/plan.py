@@ -12,9 +12,11 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from fedcond.errors import InputError, suggestion
+from fedcond.experiments.studies.trees import is_trees, tree_settings
 from fedcond_app.config.base import inline_toml, kebab, read_toml, validated
 from fedcond_app.config.check import check_settings
-from fedcond_app.config.settings import EXECUTION_KEYS, DataSettings, Settings
+from fedcond_app.config.ensemble import EnsembleSettings
+from fedcond_app.config.settings import EXECUTION_KEYS, DataSettings, RunSettings, Settings
 
 SHIPPED = Path(__file__).parent.parent / "sweeps"
 
@@ -74,13 +76,16 @@ class Trial(BaseModel, frozen=True):
     candidate: tuple[int, str] | None = None
 
     @classmethod
-    def of(cls, case: str, method: str, settings: Settings) -> "Trial":
+    def of(cls, case: str, method: str, settings: RunSettings) -> "Trial":
         changed = settings.anchored().changed() | {"revision": settings.revision}
+        if isinstance(settings, EnsembleSettings):
+            changed["trees"] = settings.trees  # which shows the kind
         deciding = {key: value for key, value in changed.items() if key not in EXECUTION_KEYS}
         if settings.revision == 1:  # whose trials were named before there was this key
             del deciding["revision"]
         sha = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()
-        name = re.sub(r"[^\w-]", "", settings.method.rpartition(":")[2], flags=re.ASCII)
+        target = settings.method if isinstance(settings, Settings) else "trees"
+        name = re.sub(r"[^\w-]", "", target.rpartition(":")[2], flags=re.ASCII)
         trial = f"{name}-seed{settings.seed}-{sha[:10]}"
         return cls(id=trial, case=case, method=method, seed=settings.seed, settings=changed)
 
@@ -138,7 +143,7 @@ class _Arm:
 
     case: str
     label: str
-    candidates: list[Settings]
+    candidates: list[RunSettings]
     tuned: list[str]  # each candidate's text; empty where there is no choice
     seeds: Sequence[int]
     tuning_seeds: Sequence[int]
@@ -172,7 +177,7 @@ def _arms(sweep: Sweep, overrides: dict[str, Any]) -> Iterator[_Arm]:
 
 def _method(
     entry: str | dict[str, Any], values: dict[str, Any], overrides: dict[str, Any]
-) -> tuple[str, list[Settings], list[str]]:
+) -> tuple[str, list[RunSettings], list[str]]:
     method = _kebab_keys({"method": entry} if isinstance(entry, str) else entry)
     label, tune = method.pop("label", None), method.pop("tune", [])
     if not isinstance(tune, list) or not all(isinstance(one, dict) for one in tune):
@@ -183,10 +188,15 @@ def _method(
         raise InputError("a study chooses each trial's folder: give --out instead")
     if odd := [key for one in tune for key in one if key in _NOT_TUNED]:
         raise InputError(f"{odd[0]} decides the data or the budget, so it cannot be tuned")
-    candidates = list(map(check_settings, each))
+    name = each[0].get("method", Settings.model_fields["method"].default)
+    if is_trees(name) and tune:
+        raise InputError(f"{name} chooses on its own validation rows, so it takes no tune")
+    candidates: list[RunSettings] = [
+        tree_settings(own) if is_trees(name) else check_settings(own) for own in each
+    ]
     if not label or _overridden(method, overrides):
         extras = [f"{k}={_text(v)}" for k, v in _as_run(method, overrides).items() if k != "method"]
-        label = " ".join([candidates[0].method, *extras])
+        label = " ".join([name, *extras])
     return str(label), candidates, [inline_toml(one) for one in tune]
 
 

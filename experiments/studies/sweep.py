@@ -44,9 +44,7 @@ class SweepRun:
         self._overrides = self.folder.kept_settings() | overrides
         self.tuning_trials = plan_tuning(self._sweep, self._overrides)
         self.candidates: list[Candidate] = []
-        self.trials = plan(self._sweep, self._overrides)
-        if self.tuning_trials and not self.folder.unfinished(self.tuning_trials):
-            self._choose()
+        self._choose()
 
     def run(self, placement: Placement, on_trial: Callable[[Trial, str | None], None]) -> None:
         """Run what is unfinished. `on_trial` hears of each end, with its error if it has one."""
@@ -60,6 +58,9 @@ class SweepRun:
     def _choose(self) -> None:
         self.candidates = judge(self.tuning_trials, self.folder.result)
         choices = {(own.case, own.method): own.place for own in self.candidates if own.chosen}
+        # Until its tuning has run, a method's first candidate stands for the one to come.
+        waiting = [t for t in self.tuning_trials if self.folder.result(t)["status"] == "not run"]
+        choices |= {(trial.case, trial.method): 0 for trial in waiting}
         self.trials = plan(self._sweep, self._overrides, choices)
 
     def _work_through(

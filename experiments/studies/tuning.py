@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fedcond.experiments.studies.plan import Trial
+from fedcond_app.server.display import lead_of, missing_clients
 
 
 class Candidate(BaseModel):
@@ -14,7 +15,8 @@ class Candidate(BaseModel):
     method: str
     place: int
     settings: str
-    validation_accuracy: float | None  # None: a trial failed, or lost a client
+    measure: str = "accuracy"
+    validation: float | None  # None: a trial failed, or lost a client
     chosen: bool = False
 
 
@@ -22,24 +24,33 @@ def judge(
     trials: Sequence[Trial], result_of: Callable[[Trial], Mapping[str, Any]]
 ) -> list[Candidate]:
     """Score candidates by the mean over seeds and all clients. Of equals, the first is chosen."""
-    scores: dict[tuple[str, str], dict[tuple[int, str], list[Any]]] = {}
+    runs: dict[tuple[str, str], dict[tuple[int, str], list[Mapping[str, Any]]]] = {}
     for trial in trials:
         assert trial.candidate is not None
-        own = scores.setdefault((trial.case, trial.method), {}).setdefault(trial.candidate, [])
-        own += [client["accuracy"] for client in result_of(trial).get("clients", ())] or [None]
+        own = runs.setdefault((trial.case, trial.method), {})
+        own.setdefault(trial.candidate, []).append(result_of(trial))
     judged = []
-    for (case, method), by_candidate in scores.items():
+    for (case, method), by_candidate in runs.items():
+        lead = lead_of(result for results in by_candidate.values() for result in results)
         rivals = [
             Candidate(
                 case=case,
                 method=method,
                 place=place,
                 settings=text,
-                validation_accuracy=None if None in values else fmean(values),
+                measure=lead.key,
+                validation=_score(results, lead.key),
             )
-            for (place, text), values in sorted(by_candidate.items())
+            for (place, text), results in sorted(by_candidate.items())
         ]
-        if sound := [rival for rival in rivals if rival.validation_accuracy is not None]:
-            max(sound, key=lambda rival: rival.validation_accuracy or 0).chosen = True
+        if sound := [rival for rival in rivals if rival.validation is not None]:
+            (min if lead.is_error else max)(sound, key=lambda r: r.validation or 0).chosen = True
         judged += rivals
     return judged
+
+
+def _score(results: Sequence[Mapping[str, Any]], key: str) -> float | None:
+    if any("clients" not in result or missing_clients(result) for result in results):
+        return None
+    values = [client.get(key) for result in results for client in result["clients"]]
+    return fmean(known) if (known := [value for value in values if value is not None]) else None

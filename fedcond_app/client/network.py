@@ -16,11 +16,13 @@ from fedcond.strategies.core.weights import Weights, digest, from_record, to_rec
 from fedcond_app.client.state import ClientState
 from fedcond_app.client.training_data import TrainingData
 from fedcond_app.config.settings import Settings
+from fedcond_app.learning.decisions import decide, misses
 from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.machine import keep_freed_memory
+from fedcond_app.learning.measures import sums_of
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import scaled
-from fedcond_app.learning.tensors import predict_logits
+from fedcond_app.learning.tallies import tally
 from fedcond_app.storage.card import Card, Entry
 from fedcond_app.storage.files import write_arrays
 from fedcond_app.storage.store import DiskStore
@@ -71,16 +73,24 @@ class NetworkRunner:
         weights = client.personalise(served)
         model = setup.predictor(learner.model, weights)
         x, y = data.tests(state, setup)
-        sums = task.sums(predict_logits(model, tests := setup.encode(x)), y)
+        predictions, labels = setup.predict(model, tests := setup.encode(x)), task.labels(y)
+        if (threshold := setup.threshold(model, data.validation)) is not None:
+            client.facts["threshold"] = threshold
+        decisions = decide(predictions, setup.schema.positive, threshold)
         content = RecordDict()
         if context.last:
             client.facts |= self._score_on_others(model, state)
+            state.keep_misses(misses(predictions, labels))
             if client.personal or not state.engine.shares_disk:
-                content = text_record(model_sha256=self._keep(weights, state, context))
+                content = text_record(model_sha256=self._keep(weights, threshold, state, context))
+            if decisions is not None and context.trains:
+                content["tally"] = to_record(
+                    tally(predictions, y, decisions, setup.schema.positive)
+                )
             if not context.trains and (blind := setup.unlabelled(data.x, served, context.agreed)):
-                outputs = predict_logits(setup.predictor(learner.model, blind), tests)
-                score = task.metrics(task.sums(outputs, y))[task.headline]
-                client.facts[f"unlabelled_{task.headline}"] = score
+                guessed = setup.predict(setup.predictor(learner.model, blind), tests)
+                client.facts[f"unlabelled_{task.headline}"] = task.score(guessed, y)
+        sums = sums_of(predictions, labels, task.labels(data.y), decisions)
         content["sums"] = MetricRecord({**sums})
         content["effort"] = MetricRecord({"steps": client.earlier_steps + learner.steps})
         content["facts"] = MetricRecord({**client.facts})
@@ -111,6 +121,7 @@ class NetworkRunner:
             data.y,
             vector,
             groups=data.groups,
+            order=data.order,
             server_round=context.round,
             client=node,
             in_round=training,
@@ -123,9 +134,9 @@ class NetworkRunner:
         if not (state.engine.shares_data and self._settings.others_samples and state.share.seen):
             return {}
         x, y, owners = self._probe = self._probe or self._draw_probe(state.population)
-        task, outputs = self._setup.task, predict_logits(model, x)
+        task, outputs = self._setup.task, self._setup.predict(model, x)
         parts = [owners == owner for owner in np.unique(owners) if owner != state.index]
-        each = [task.metrics(task.sums(outputs[rows], y[rows]))[task.headline] for rows in parts]
+        each = [task.score(outputs[rows], y[rows]) for rows in parts]
         return {f"others_{task.headline}": float(np.mean(each))} if each else {}
 
     def _draw_probe(self, population: Population) -> tuple[torch.Tensor, Array, Array]:
@@ -143,7 +154,9 @@ class NetworkRunner:
             np.repeat(owners, [len(part) for part in parts]),
         )
 
-    def _keep(self, weights: Weights, state: ClientState, context: RoundContext) -> str:
+    def _keep(
+        self, weights: Weights, threshold: float | None, state: ClientState, context: RoundContext
+    ) -> str:
         """Save the final model. A site also gets the card that `fedcond predict` needs."""
         sha256 = digest(weights := self._setup.blueprint.whole(weights))
         if not (file := state.folder.personal_model(sha256)).exists():
@@ -151,10 +164,14 @@ class NetworkRunner:
         if not state.engine.shares_disk:
             Card(
                 settings=self._settings.as_config(),
-                data_schema=self._setup.schema,
+                data_schema=state.with_notes(self._setup.schema),
                 scaling=context.scaling,
                 agreed=context.agreed,
-                clients={state.share.name: Entry(index=state.index, model_sha256=sha256)},
+                clients={
+                    state.share.name: Entry(
+                        index=state.index, model_sha256=sha256, threshold=threshold
+                    )
+                },
             ).write(state.folder)
         return sha256
 

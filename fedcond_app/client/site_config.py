@@ -20,7 +20,7 @@ from fedcond_app.config.settings import FILE_KEYS, DataSettings, Kind
 from fedcond_app.data.loading import load_dataset, read_options
 
 # How a site's files are written is its own affair, so its node config may override these.
-OWN_KEYS = (*FILE_KEYS, "group-column", "ignore-columns", "device", "embedding")
+OWN_KEYS = (*FILE_KEYS, "group-column", "order-column", "ignore-columns", "device", "embedding")
 _MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -72,7 +72,7 @@ class Site:
         return replace(population, shares=(replace(population.shares[0], seen=not self._unseen),))
 
     def _cache_key(self, settings: DataSettings) -> str:
-        sha = hashlib.sha256(f"{self.name}{self._unseen}{settings.numeric_label}".encode())
+        sha = hashlib.sha256(f"{self.name}{self._unseen}{settings.prefers_quantities}".encode())
         sha.update(settings.model_dump_json(include=set(DataSettings.model_fields)).encode())
         below = (
             Path(top, n) for top, _, names in os.walk(self.data, followlinks=True) for n in names

@@ -6,10 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from fedcond.errors import InputError
+from fedcond.partitions.description import Description, describe
 from fedcond.partitions.population import Population
-from fedcond.partitions.schema import Description, describe
+from fedcond.partitions.schema import Schema
+from fedcond.strategies.core.weights import Weights
 from fedcond_app.client.engine import ClientEngine
-from fedcond_app.storage.files import DamagedError, read_json, write_json
+from fedcond_app.storage.files import DamagedError, read_json, write_arrays, write_json
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.storage.store import DiskStore
 from fedcond_app.transport.messages import RoundContext
@@ -35,6 +37,14 @@ class ClientState:
             sha.update(np.ascontiguousarray(data.x[rows]).data)
             sha.update(np.ascontiguousarray(data.y[rows]).data)
         return sha.hexdigest()
+
+    def with_notes(self, schema: Schema) -> Schema:
+        """Notes may quote the data, so a site adds its own to its own copy alone."""
+        return schema.model_copy(update={"notes": self.population.dataset.notes})
+
+    def keep_misses(self, misses: Weights) -> None:
+        """Keep how far off the final model is on the tests, for its sets and intervals."""
+        write_arrays(self.folder.calibration(self.index), misses, durable=self.durable)
 
     def store(self, prefix: str = "") -> DiskStore:
         return DiskStore(self.folder.client(self.index) / "state", prefix, durable=self.durable)

@@ -20,21 +20,27 @@ class TrainingData:
     x: torch.Tensor
     y: Array
     groups: Array | None
+    order: Array | None
     classes_met: Array | None  # None where the data does not arrive in tasks
     statistic: Array | None
+    validation: tuple[Array, Array] | None  # kept out of training, to choose a threshold on
 
     @classmethod
     def of(cls, client: ClientState, setup: ModelSetup, task: int) -> "TrainingData":
         settings, schema = setup.settings, setup.schema
-        samples, met = client.population.train(client.index), None
+        samples, met, validation = client.population.train(client.index), None, None
         if settings.tasks > 1:
             rng = generator(settings.seed, "tasks", client.share.name)
             labels = schema.labels(samples)
             rows, met = task_rows(labels, settings.tasks, task, settings.replay, rng)
             samples = samples.take(rows)
+        if settings.chooses_threshold:
+            samples, held = setup.set_aside(samples, client.share.name)
+            validation = schema.inputs(held), schema.labels(held)
         x, y = schema.inputs(samples), schema.labels(samples)
         statistic = None if setup.statistic is None else _statistic(client, setup, task, x, y)
-        return cls(torch.tensor(x, device=setup.device), y, samples.groups, met, statistic)
+        inputs = torch.tensor(x, device=setup.device)
+        return cls(inputs, y, samples.groups, samples.order, met, statistic, validation)
 
     def tests(self, client: ClientState, setup: ModelSetup) -> tuple[Array, Array]:
         """Return the client's test samples of the classes that it has met."""

@@ -33,7 +33,7 @@ class Checked(BaseModel):
     def _flatten(cls, value: Any, info: ValidationInfo) -> Any:
         kind = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and kind is not bool:
-            if info.field_name == "header":
+            if info.field_name in ("header", "signals"):
                 return "yes" if value else "no"
             raise ValueError("it cannot be true or false")
         if kind is str and isinstance(value, Mapping | list | tuple):

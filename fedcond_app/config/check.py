@@ -23,6 +23,8 @@ def check_settings(values: Mapping[str, Any]) -> Settings:
 def check(settings: Kind) -> Kind:
     if settings.resume and not settings.out:
         raise InputError("resuming needs the run's folder in --out")
+    if settings.label_map and settings.task == "regression":
+        raise InputError("label-map merges classes, but task=regression has none")
     settings.loaded_mods()
     if isinstance(settings, EnsembleSettings):
         check_ensemble(settings)

@@ -11,7 +11,7 @@ from fedcond.strategies.ensemble.interface import Combiner
 from fedcond.strategies.ensemble.trees import Growth
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_list, read_table, validated
-from fedcond_app.config.settings import Part, Positive, Rate, RunSettings
+from fedcond_app.config.settings import Clients, Part, Positive, Rate, RunSettings
 
 EXAMPLE = "machines"
 _HOMES = {
@@ -46,26 +46,28 @@ COMBINERS = {name: f"fedcond.strategies.ensemble.{home}" for name, home in _HOME
 
 class EnsembleSettings(RunSettings):
     kind = "ensemble"
-    numeric_label: ClassVar[bool] = True
+    prefers_quantities: ClassVar[bool] = True
 
     dataset: str = Field(EXAMPLE, description="A table, a folder of them, or `sites`")
-    clients: Positive = Field(3, description="Sites to deal whole groups to, or to wait for")
+    clients: Clients = Field(3, ge=1, description="Sites to deal whole groups to, or to wait for")
     validation_fraction: Part = Field(0.25, description="Of each site's rows outside its tests")
     methods: str = Field("all", description="Combiners, by name or `module:Class`, with commas")
     method_args: str = Field("", description="By combiner, as in `{conformal = {coverage = 0.8}}`")
-    choose: str = Field("auto", description="The one to save; `auto`: least validation MAE")
+    choose: str = Field("auto", description="The one to save; `auto`: least validation error")
     threshold: float | Literal["none"] = Field("none", description="Labels from here up are alarms")
     trees: Positive = Field(100, description="In each site's model, and in each trained one")
     depth: Annotated[int, Field(ge=1, le=10)] = Field(4, description="Of each tree")
     lr: Rate = Field(0.1, description="The boosting rate")
     bins: Annotated[int, Field(ge=2, le=1024)] = Field(64, description="For each feature")
 
-    @property
-    def growth(self) -> Growth:
-        return Growth(self.trees, self.depth, self.lr, self.bins)
+    def growth(self, classes: int) -> Growth:
+        return Growth(self.trees, self.depth, self.lr, self.bins, classes)
 
-    def combiners(self) -> dict[str, Combiner]:
-        """`all` leaves out `given` if it has no weights, and `pooled` on real sites."""
+    def combiners(self, classes: int = 0) -> dict[str, Combiner]:
+        """`all` leaves out `given` if it has no weights, and `pooled` on real sites.
+
+        It also leaves out those that do not apply to so many classes. 0 stands for a quantity.
+        """
         arguments = read_table(self.method_args, "method-args")
         unfit = {"given"} - set(arguments) | ({"pooled"} if self.deployed else set())
         everything = [name for name in COMBINERS if name not in unfit]
@@ -73,7 +75,10 @@ class EnsembleSettings(RunSettings):
         names = [n for name in listed for n in (everything if name == "all" else [name])]
         if not all(name in names and isinstance(own, dict) for name, own in arguments.items()):
             raise InputError("method-args go by combiner, like {conformal = {coverage = 0.8}}")
-        return {name: self.combiner(name) for name in names}
+        misfits = [name for name in names if self.combiner(name).most_classes < classes]
+        if named := [name for name in misfits if name in (*listed, self.choose)]:
+            raise InputError(f"combiner {named[0]} does not apply to a label of {classes} classes")
+        return {name: self.combiner(name) for name in names if name not in misfits}
 
     def combiner(self, name: str) -> Combiner:
         return _combiner(name, self.method_args)
@@ -88,8 +93,6 @@ def check_ensemble(settings: EnsembleSettings) -> None:
         raise InputError("pooled is a reference that runs in simulation only")
     if not federated or settings.choose not in ("auto", *federated):
         raise InputError("choose must be one of the federated combiners in methods")
-    if settings.label_map:
-        raise InputError("label-map merges classes, but an ensemble's label is a number")
 
 
 @lru_cache(maxsize=256)

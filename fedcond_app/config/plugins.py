@@ -68,7 +68,7 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "loss": {
         name: f"fedcond_app.learning.recipe:{name.replace('-', '_')}"
-        for name in ("cross-entropy", "focal")
+        for name in ("cross-entropy", "focal", "mse", "mae", "huber")
     },
     "shift": {
         **{name: f"fedcond.partitions.scenarios.clustered:{name}" for name in _CLUSTERED.split()},

@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field
 
 from fedcond.partitions.scenarios.dealing import Request
+from fedcond.partitions.sources.limits import MOST_CLIENTS
 from fedcond.partitions.sources.named import NAMES
 from fedcond_app.config import plugins
 from fedcond_app.config.base import Checked, read_list
@@ -20,12 +21,13 @@ Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(gt=0)]
 Part = Annotated[float, Field(gt=0, lt=1)]
+Clients = Annotated[int, Field(ge=0, le=MOST_CLIENTS)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 REVISION = 2
 SITES = "sites"
 # How a file is written, which may differ from one to the next.
-FILE_KEYS = ("label-column", "missing-values", "header", "decimal", "encoding")
+FILE_KEYS = ("label-column", "missing-values", "header", "decimal", "encoding", "sheet", "censored")
 # Sites may join a deployed run when it is resumed.
 SITE_COUNT_KEYS = frozenset({"clients", "unseen-clients"})
 # These change how a run is carried out, not what it computes, so a resumed run may change them.
@@ -51,14 +53,18 @@ def out_path(out: str | Path | None) -> Path:
 class DataSettings(Checked):
     """Which data is read, and how."""
 
-    numeric_label: ClassVar[bool] = False
+    prefers_quantities: ClassVar[bool] = False
 
     dataset: str = Field("digits", description="A data set's name, a path, `hf:NAME`, or `sites`")
     second_dataset: str = Field("", description="The other data set of `shift=domain`")
     data_dir: str = Field("", description="Holds data sets; empty for `~/.cache/fedcond`")
+    task: Literal["auto", "classification", "regression"] = Field(
+        "auto", description="Whether the label is a class or a quantity"
+    )
     label_column: str = Field("", description="By name or number from 1; empty for the usual names")
     client_column: str = Field("", description="The column that names each row's client")
     group_column: str = Field("", description="Rows that share this value stay in one split")
+    order_column: str = Field("", description="The latest rows by this column are held out")
     ignore_columns: str = Field("", description="Columns to leave out, separated by commas")
     categorical_columns: str = Field("", description="Columns whose numbers are only codes")
     label_map: str = Field("", description='New classes, as in `{healthy = [0], ill = "*"}`')
@@ -66,6 +72,9 @@ class DataSettings(Checked):
     header: Literal["auto", "yes", "no"] = Field("auto", description="Whether tables have one")
     decimal: Literal["auto", ".", ","] = Field("auto", description="A table's decimal mark")
     encoding: str = Field("auto", description="A table's text encoding")
+    sheet: str = Field("", description="Of a workbook; empty for the first")
+    censored: Literal["refuse", "bound"] = Field("refuse", description="`bound` reads <5 as 5")
+    signals: Literal["auto", "yes", "no"] = Field("auto", description="Whether arrays hold signals")
     image_size: Positive | Auto = Field("auto", description="The side that images are resized to")
     image_channels: Annotated[int, Field(ge=1, le=3)] | Auto = Field(
         "auto", description="1 for grey, 3 for colour"
@@ -99,7 +108,7 @@ class DataSettings(Checked):
 
     def for_new_files(self, reading: Mapping[str, Any]) -> Self:
         """How the training files were written says nothing about new ones."""
-        unknown = {"header": "auto", "decimal": "auto", "encoding": "auto"}
+        unknown = {"header": "auto", "decimal": "auto", "encoding": "auto", "sheet": ""}
         return self.parse(self.as_config() | unknown | dict(reading))
 
     def anchored(self) -> Self:
@@ -121,7 +130,15 @@ class RunSettings(DataSettings):
 
     kind: ClassVar[str]
 
-    clients: Positive = Field(10, description="Training clients, or sites to wait for")
+    clients: Clients = Field(10, ge=1, description="Training clients, or sites to wait for")
+    unseen_clients: Clients | Auto = Field(
+        "auto", description="Clients that never train: see the scenarios"
+    )
+    shift_args: str = Field("", description="The scenario's arguments, as an inline TOML table")
+    positive_class: str = Field("", description="Of two; empty for the rare one, or else the last")
+    decision_threshold: Part | Literal["none", "f1", "balanced"] = Field(
+        "none", description="A probability, or what each site's own should be best at"
+    )
     mods: str = Field("", description="Flower mods around each client, as `module:name`s")
     timeout: Rate = Field(3600.0, description="Seconds to wait for a reply, or for sites to join")
     out: str = Field("", description="The run folder; empty for a new one under `runs/`")
@@ -129,7 +146,11 @@ class RunSettings(DataSettings):
 
     @property
     def named_unseen(self) -> int:
-        return 0
+        return 0 if self.unseen_clients == "auto" else self.unseen_clients
+
+    @property
+    def chooses_threshold(self) -> bool:
+        return self.decision_threshold in ("f1", "balanced")
 
     def deciding(self) -> dict[str, Any]:
         """Return the settings that a result depends on."""
@@ -152,12 +173,10 @@ class Settings(RunSettings):
     kind = "network"
 
     shift: str = Field(
-        "auto", description="`auto`: `natural` if the data names clients, or `label`"
+        "auto", description="`auto`: `natural` if the data names clients, else `label` or `iid`"
     )
-    shift_args: str = Field("", description="The scenario's arguments, as an inline TOML table")
-    clusters: Positive | Auto = Field("auto", description="True clusters: 2, or 4 for `combined`")
-    unseen_clients: Count | Auto = Field(
-        "auto", description="Clients that never train: see the scenarios"
+    clusters: Annotated[int, Field(ge=1, le=10_000)] | Auto = Field(
+        "auto", description="True clusters: 2, or 4 for `combined`"
     )
     validation_fraction: Part = Field(
         0.2, description="Of training data, for methods that validate"
@@ -179,14 +198,14 @@ class Settings(RunSettings):
     embedding_size: Annotated[int, Field(ge=32)] = Field(
         64, description="The side at which it sees images, unless it needs its own"
     )
-    model: str = Field("auto", description="`auto`: `cnn` for images, `mlp` for tables")
+    model: str = Field("auto", description="`auto`: `cnn` for images and signals, else `mlp`")
     model_args: str = Field("", description="The model's arguments")
     head: str = Field(
         "", description="The output layer's name; empty to find it by running the model"
     )
     standardize: bool = Field(True, description="Scale inputs by the clients' pooled moments")
 
-    rounds: Positive = Field(30, description="Rounds of training")
+    rounds: Positive = Field(30, le=1_000_000, description="Rounds of training")
     local_epochs: Positive = Field(1, description="Passes over a client's data in each round")
     batch_size: Positive = Field(32, description="Of local training")
     lr: Rate = Field(0.01, description="Of local training")
@@ -194,8 +213,9 @@ class Settings(RunSettings):
     lr_schedule_args: str = Field("", description="The schedule's arguments")
     optimizer: str = Field("sgd", description="`sgd`, `adam`, `adamw` or `module:Class`")
     optimizer_args: str = Field("", description="The optimiser's arguments")
-    loss: str = Field("auto", description="Of local training; `auto`: cross-entropy")
+    loss: str = Field("auto", description="Of local training; `auto`: cross-entropy, or `mse`")
     loss_args: str = Field("", description="The loss's arguments")
+    class_weight: str = Field("none", description="`balanced`, or by class, as in `{ill = 10}`")
     augment: str = Field("", description="`crop`, `flip` or other transforms, separated by commas")
     augment_args: str = Field("", description="By transform, as in `{crop = {padding = 2}}`")
     momentum: Annotated[float, Field(ge=0, lt=1)] = Field(
@@ -221,15 +241,16 @@ class Settings(RunSettings):
     mlflow: str = Field("", description="A tracking URI to log to, such as `sqlite:///mlflow.db`")
     tensorboard: bool = Field(False, description="Log evaluations to the run folder")
 
-    @property
-    def named_unseen(self) -> int:
-        return 0 if self.unseen_clients == "auto" else self.unseen_clients
-
     def anchored(self) -> Self:
         anchored = super().anchored()
         if store := re.fullmatch(r"sqlite:///([^/].*)", self.mlflow):
             return anchored.model_copy(update={"mlflow": f"sqlite:///{Path(store[1]).absolute()}"})
         return anchored
+
+    def extends(self, rounds: int) -> bool:
+        """Tell whether a run of fewer rounds is the start of this one."""
+        open_ended = self.lr_schedule in ("constant", "step", "exponential")
+        return self.rounds > rounds and open_ended and self.tasks == 1
 
     def task_of(self, server_round: int) -> int:
         return max(server_round - 1, 0) * self.tasks // self.rounds

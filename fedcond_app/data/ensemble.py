@@ -5,24 +5,30 @@ from dataclasses import replace
 import numpy as np
 
 from fedcond.errors import InputError
-from fedcond.partitions.dataset import Array, Column, Dataset
+from fedcond.partitions.dataset import Array, Column, Dataset, Samples
 from fedcond.partitions.population import Population
 from fedcond.partitions.randomness import generator
-from fedcond.partitions.scenarios.natural import natural
 from fedcond.partitions.schema import Schema
+from fedcond.partitions.sources.reading import require_classes
 from fedcond.partitions.splits import hold_out
+from fedcond_app.config import plugins
 from fedcond_app.config.ensemble import EXAMPLE, EnsembleSettings
 from fedcond_app.data.loading import load_dataset
+
+_LEAST_CHANCE = 1e-9
 
 
 def simulate_sites(settings: EnsembleSettings) -> Population:
     source = settings.dataset
     dataset = _machines(settings) if source == EXAMPLE else load_dataset(source, settings)
-    if dataset.classes or dataset.is_images:
-        raise InputError("an ensemble needs a CSV, TSV or Parquet table whose label is a number")
+    if not dataset.is_table:
+        raise InputError("an ensemble needs a table, not images or signals")
+    require_classes(dataset, source)
     if dataset.owners is None:
         dataset = _dealt(dataset, settings)
-    population = natural(dataset, settings.own_split())
+    scenario = plugins.bound("shift", "natural", settings.shift_args, positional=2)
+    request = replace(settings.own_split(), unseen_clients=settings.named_unseen)
+    population: Population = scenario(dataset, request)
     for index in range(len(population.shares)):
         validation_split(population, index, settings)
     return population
@@ -31,11 +37,10 @@ def simulate_sites(settings: EnsembleSettings) -> Population:
 def validation_split(
     population: Population, index: int, settings: EnsembleSettings
 ) -> tuple[Array, Array]:
-    share, groups = population.shares[index], population.dataset.groups
-    rng = generator(settings.seed, "validation", share.name)
-    own = None if groups is None else np.asarray(groups[share.train])
+    share, samples = population.shares[index], population.train(index)
+    rng, fraction = generator(settings.seed, "validation", share.name), settings.validation_fraction
     try:
-        return hold_out(population.dataset.y[share.train], own, settings.validation_fraction, rng)
+        return hold_out(samples.y, samples.groups, fraction, rng, order=samples.order)
     except InputError:
         raise InputError(
             f"site {share.name!r} needs three groups, for training, validation and tests"
@@ -51,6 +56,25 @@ def tree_inputs(schema: Schema, x: Array) -> Array:
         for feature, values in zip(schema.features, x.T, strict=True)
     ]
     return np.hstack(columns).astype(np.float32)
+
+
+def tree_targets(schema: Schema, samples: Samples) -> Array:
+    """Return a quantity in its own units, 1 for the positive of two classes, or else the class."""
+    if schema.regression:
+        return samples.y
+    labels = schema.labels(samples)
+    return (labels if schema.positive is None else labels == schema.positive).astype(np.float64)
+
+
+def as_predictions(schema: Schema, values: Array) -> Array:
+    """Turn a combiner's values into quantities, or into each class's probability."""
+    if schema.regression:
+        return values
+    values = values.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+    if schema.positive is None:
+        chances = values.reshape(-1, len(schema.classes))
+        return np.asarray(chances / chances.sum(axis=1, keepdims=True))
+    return np.stack([1 - values, values] if schema.positive else [values, 1 - values], axis=1)
 
 
 def _dealt(dataset: Dataset, settings: EnsembleSettings) -> Dataset:

@@ -1,8 +1,9 @@
 """From settings to a data set."""
 
+from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
+from fedcond.errors import InputError
 from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.sources.joining import map_labels
 from fedcond.partitions.sources.named import NAMES, read_named
@@ -14,7 +15,15 @@ from fedcond_app.config.settings import DataSettings
 
 def read_options(settings: DataSettings) -> ReadOptions:
     return ReadOptions(
-        numeric_label=settings.numeric_label,
+        regression={"regression": True, "classification": False}.get(
+            "classification" if settings.label_map else settings.task
+        ),
+        prefers_quantities=settings.prefers_quantities,
+        revision=settings.revision,
+        order_column=settings.order_column,
+        sheet=settings.sheet,
+        bounds=settings.censored == "bound",
+        signals={"yes": True, "no": False}.get(settings.signals),
         label_column=settings.label_column,
         client_column=settings.client_column,
         group_column=settings.group_column,
@@ -32,13 +41,16 @@ def read_options(settings: DataSettings) -> ReadOptions:
 def load_dataset(
     source: str, settings: DataSettings, options: ReadOptions | None = None
 ) -> Dataset:
-    if source in NAMES:
-        dataset = _named(source, settings.cache, settings.seed if source == "fedcal" else 0)
+    options = options or read_options(settings)
+    if source not in NAMES:
+        dataset = read_source(source, options)
+    elif options.regression or options.order_column:
+        raise InputError(f"{source} holds classes, without any quantity or order")
     else:
-        dataset = read_source(source, options or read_options(settings))
-    return map_labels(dataset, read_table(settings.label_map, "label-map"))
+        seed = settings.seed if source == "fedcal" else 0
+        dataset = _named(source, settings.cache, seed, settings.revision)
+    mapped = map_labels(dataset, read_table(settings.label_map, "label-map"))
+    return replace(mapped, notes=tuple(options.notes))
 
 
-@lru_cache(maxsize=2)
-def _named(name: str, cache: Path, seed: int) -> Dataset:
-    return read_named(name, cache, seed)
+_named = lru_cache(maxsize=2)(read_named)

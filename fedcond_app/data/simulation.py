@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from fedcond.errors import InputError
-from fedcond.partitions.dataset import Dataset
+from fedcond.partitions.dataset import Array, Dataset
+from fedcond.partitions.pixels import as_bytes
 from fedcond.partitions.population import Population
 from fedcond.partitions.scenarios.dealing import Request
 from fedcond.partitions.scenarios.partitioners import by_partitioner
@@ -18,6 +19,7 @@ from fedcond_app.config.settings import RunSettings, Settings
 from fedcond_app.data.ensemble import simulate_sites
 from fedcond_app.data.loading import load_dataset
 
+_OF_CLASSES = ("label", "subclass", "semantic", "permutation", "combined", "dirichlet", "dominant")
 _PARTNERS = {"mnist": "fashion-mnist", "fashion-mnist": "mnist"}
 
 
@@ -35,9 +37,7 @@ def simulate(settings: Settings) -> tuple[Settings, Population]:
     located = settings.anchored()
     dataset = load_dataset(located.dataset, settings)
     require_classes(dataset, settings.dataset)
-    shift = settings.shift
-    if shift == "auto":
-        shift = "label" if dataset.owners is None else "natural"
+    shift = _shift(settings, dataset)
     if shift == "domain" and (other := located.second_dataset or _PARTNERS.get(settings.dataset)):
         dataset = join_domains(dataset, load_dataset(other, settings))
     population = _scenario(shift, settings)(dataset, request_for(settings, shift))
@@ -50,6 +50,7 @@ def simulate(settings: Settings) -> tuple[Settings, Population]:
     given = settings.clusters if trained_clusters == 1 else "auto"
     decided = settings.replacing(
         shift=shift,
+        task="regression" if dataset.regression else "classification",
         clusters=trained_clusters if given == "auto" else given,
         clients=seen,
         unseen_clients=len(population.shares) - seen,
@@ -59,19 +60,24 @@ def simulate(settings: Settings) -> tuple[Settings, Population]:
     return decided, population
 
 
+def _shift(settings: Settings, dataset: Dataset) -> str:
+    if dataset.regression and settings.shift in _OF_CLASSES:
+        raise InputError(f"shift={settings.shift} needs classes, but the label is a quantity")
+    if settings.shift != "auto":
+        return settings.shift
+    return "natural" if dataset.owners is not None else "iid" if dataset.regression else "label"
+
+
 def _without_tests(population: Population, settings: Settings) -> Population:
     """Put a part of each client's training data in the place of its tests."""
     data, shares = population.dataset, []
     request = replace(settings.own_split(), test_fraction=settings.validation_fraction)
     for share in population.shares:
-        groups = None if data.groups is None else data.groups[share.train]
         try:
-            kept, held = request.hold_out(
-                data.y[share.train], groups, request.rng("tuning", share.name)
-            )
+            kept, held = request.hold_out(data, share.train, request.rng("tuning", share.name))
         except InputError as error:
             raise InputError(f"client {share.name!r} has no validation data: {error}") from None
-        shares.append(replace(share, train=share.train[kept], test=share.train[held]))
+        shares.append(replace(share, train=kept, test=held))
     return replace(population, shares=tuple(shares))
 
 
@@ -83,18 +89,18 @@ def _scenario(shift: str, settings: Settings) -> Callable[[Dataset, Request], Po
 
 
 def request_for(settings: Settings, shift: str) -> Request:
-    embed = None
-    if settings.embedding:
+    def embed(images: Array) -> Array:
         from fedcond_app.learning.embedding import embed_images
 
-        embed = partial(embed_images, settings=settings)
+        return embed_images(as_bytes(images), settings)
+
     usual_clusters = 4 if shift == "combined" else 2
     return replace(
         settings.own_split(),
         clients=settings.clients,
         clusters=usual_clusters if settings.clusters == "auto" else settings.clusters,
         unseen_clients=None if settings.unseen_clients == "auto" else settings.unseen_clients,
-        embed=embed,
+        embed=embed if settings.embedding else None,
     )
 
 

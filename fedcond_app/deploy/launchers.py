@@ -15,12 +15,12 @@ from fedcond_app.launch.offline import flower_environment
 from fedcond_app.launch.processes import Processes
 from fedcond_app.launch.submission import stop_run, submit
 from fedcond_app.server.observers import Observer
-from fedcond_app.storage.run_folder import RunFolder
+from fedcond_app.storage.run_folder import RunFolder, with_stored
 
 
 def for_sites(kind: type[Kind], values: Mapping[str, Any], sites: int) -> Kind:
     """Unless told otherwise, the run waits for every site."""
-    settings = check(kind.parse({**values, "dataset": SITES}))
+    settings = check(kind.parse(with_stored({**values, "dataset": SITES})))
     if "clients" not in values:
         settings = settings.replacing(clients=max(sites - settings.named_unseen, 1))
     return RunFolder.of(settings := settings.placed()).admit(settings, SITE_COUNT_KEYS)

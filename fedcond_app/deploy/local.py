@@ -8,24 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from fedcond.errors import InputError
+from fedcond.partitions.names import readable
 from fedcond.partitions.sources.listing import visible
 from fedcond.partitions.sources.reading import data_files
-from fedcond_app.config.check import check_settings
-from fedcond_app.config.settings import Settings
+from fedcond_app.config.settings import REVISION, Settings
 from fedcond_app.data.simulation import simulate
 from fedcond_app.deploy.kit import ServerConfig, write_kit
 from fedcond_app.deploy.launchers import SitesLauncher, for_sites
 from fedcond_app.launch.offline import flower_environment
 from fedcond_app.launch.processes import Processes, free_ports, wait_for_port
+from fedcond_app.storage.run_folder import with_stored
 
 _FEDCOND = (sys.executable, "-m", "fedcond", "deploy")
 
 
-def find_sites(folder: Path) -> dict[str, Path]:
+def find_sites(folder: Path, revision: int) -> dict[str, Path]:
     """Name each file, or else each folder, as a simulation would name its client."""
     if not folder.is_dir():
         raise InputError("deploy local needs dataset=FOLDER, with a file or a folder for each site")
-    files = {file.stem: file.absolute() for file in data_files(folder)}
+    files = {readable(file.stem): file.absolute() for file in data_files(folder, revision)}
     found = files or {sub.name: sub.absolute() for sub in visible(folder) if sub.is_dir()}
     if not found:
         raise InputError(f"{folder} has no file or folder for any site")
@@ -35,9 +36,11 @@ def find_sites(folder: Path) -> dict[str, Path]:
 @contextmanager
 def local_federation(values: Mapping[str, Any]) -> Iterator[tuple[Settings, SitesLauncher]]:
     """Only the run's folder outlasts it, with the sites' state folders in `sites`."""
-    sites = find_sites(Path(values.get("dataset", "digits")).expanduser())
+    revision = int(with_stored(values).get("revision", REVISION))
+    sites = find_sites(Path(values.get("dataset", "digits")).expanduser(), revision)
     settings = for_sites(Settings, values, len(sites))
-    simulate(check_settings({**values, "shift": "natural"}))  # names bad data here, in full
+    # This names bad data here, in full.
+    simulate(settings.replacing(dataset=values["dataset"], shift="natural"))
     states = Path(settings.out) / "sites"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         kit = Path(name) / "kit"

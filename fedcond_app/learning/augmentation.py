@@ -15,7 +15,7 @@ from fedcond_app.learning.machine import seeded_torch
 
 
 def augmentation(settings: Settings, schema: Schema) -> Callable[[Tensor], Tensor] | None:
-    """Transforms see one image in [0, 1] as (channels, height, width), or one encoded row."""
+    """Transforms see one image in [0, 1] as (channels, height, width), a signal or a row."""
     names, given = (
         read_list(settings.augment, "augment"),
         read_table(settings.augment_args, "augment-args"),
@@ -26,7 +26,7 @@ def augmentation(settings: Settings, schema: Schema) -> Callable[[Tensor], Tenso
         return None
     steps = [_transform(name, given.get(name, {}), schema) for name in names]
     moments = [(f.mean, f.scale) for f in schema.features] if schema.image_shape else [(0.0, 1.0)]
-    mean, scale = torch.tensor(moments).T.reshape(2, -1, *(1, 1) * bool(schema.image_shape))
+    mean, scale = torch.tensor(moments).T.reshape(2, -1, *[1] * (len(schema.input_shape) - 1))
 
     def changed(sample: Tensor) -> Tensor:
         for transform in steps:
@@ -52,12 +52,14 @@ def _transform(name: str, arguments: dict[str, Any], schema: Schema) -> Callable
     arguments = {key.replace("-", "_"): value for key, value in arguments.items()}
     if plugins.is_target(name):
         found = plugins.import_target(name, f"augment={name}")
-    elif not schema.image_shape:
-        raise InputError(f"augment={name} needs images; for a table name your own module:function")
+    elif not schema.is_images:
+        raise InputError(
+            f"augment={name} needs images; for other data name your own module:function"
+        )
     else:
         from torchvision.transforms import v2
 
-        sides = schema.image_shape[:2]
+        sides = schema.input_shape[1:]
         if name == "crop":
             arguments = {"size": sides, "padding": max(1, min(sides) // 8)} | arguments
         short = {"crop": v2.RandomCrop, "flip": v2.RandomHorizontalFlip}

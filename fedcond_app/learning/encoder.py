@@ -8,23 +8,23 @@ from fedcond.partitions.schema import Schema
 _MOST_DEVIATIONS = 10.0
 
 
-class ImageEncoder(nn.Module):
-    """Takes bytes as (samples, height, width, channels), whose layout the convolutions keep."""
+class ArrayEncoder(nn.Module):
+    """Takes images or signals with their channels last, a layout that the convolutions keep."""
 
     mean: Tensor
     scale: Tensor
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
-        mean, scale = 255 * torch.tensor([(f.mean, f.scale) for f in schema.features]).T
+        low, high = schema.value_range
+        mean, scale = (high - low) * torch.tensor([(f.mean, f.scale) for f in schema.features]).T
+        mean = mean + low
         # Whole images, because broadcasting over a short last axis is several times slower.
         self.register_buffer("mean", mean.expand(schema.image_shape or ()).contiguous())
         self.register_buffer("scale", scale.expand(schema.image_shape or ()).contiguous())
 
     def forward(self, images: Tensor) -> Tensor:
-        return (
-            images.to(torch.float32, copy=True).sub_(self.mean).div_(self.scale).permute(0, 3, 1, 2)
-        )
+        return images.to(torch.float32, copy=True).sub_(self.mean).div_(self.scale).movedim(-1, 1)
 
 
 class TableEncoder(nn.Module):
@@ -59,4 +59,4 @@ class TableEncoder(nn.Module):
 
 
 def encoder_for(schema: Schema) -> nn.Module:
-    return ImageEncoder(schema) if schema.image_shape else TableEncoder(schema)
+    return ArrayEncoder(schema) if schema.image_shape else TableEncoder(schema)

@@ -8,6 +8,7 @@ import numpy as np
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.randomness import generator
 from fedcond.strategies.core.weights import Weights
+from fedcond_app.learning.measures import brier_scores
 
 ENOUGH_GROUPS = 8
 _MOST_BLOCKS, _FEWEST_IN_A_BLOCK = 100, 5
@@ -22,10 +23,15 @@ def units_of(count: int, groups: Array | None, seed: int) -> Array:
     return generator(seed, "blocks").permutation(count) % blocks
 
 
+def errors_of(predicted: Array, y: Array) -> Array:
+    """Return each row's absolute error, or its Brier score."""
+    return np.abs(predicted - y) if predicted.ndim == 1 else brier_scores(predicted, y)
+
+
 def site_sums(
     predicted: Array, y: Array, units: Array, threshold: float | None, half_width: float | None
 ) -> Weights:
-    errors = np.abs(predicted - y)
+    errors = errors_of(predicted, y)
     sums = {"units": np.stack([np.bincount(units, w) for w in (None, errors, errors**2)], axis=1)}
     if threshold is not None:
         alarm, truth = predicted >= threshold, y >= threshold
@@ -36,11 +42,16 @@ def site_sums(
     return sums
 
 
-def measures(sums: Sequence[Weights], sites: Sequence[str], seed: int) -> dict[str, Any]:
-    """Return a combiner's measures. One that is undefined is None, never 0."""
+def measures(
+    sums: Sequence[Weights], sites: Sequence[str], seed: int, names: Sequence[str]
+) -> dict[str, Any]:
+    """Return a combiner's measures. One that is undefined is None, never 0.
+
+    `names` are those of the mean error and, if it is wanted, of the root mean square.
+    """
     units = np.concatenate([own["units"] for own in sums])
     by_site = {
-        name: dict(zip(("mae", "rmse"), map(float, _errors(own["units"].sum(axis=0))), strict=True))
+        name: dict(zip(names, map(float, _errors(own["units"].sum(axis=0))), strict=False))
         for name, own in zip(sites, sums, strict=True)
     }
     draws = generator(seed, "bootstrap").multinomial(
@@ -48,7 +59,7 @@ def measures(sums: Sequence[Weights], sites: Sequence[str], seed: int) -> dict[s
     )
     found: dict[str, Any] = {}
     wholes, resampled = _errors(units.sum(axis=0)), _errors((draws @ units).T)
-    for name, whole, values in zip(("mae", "rmse"), wholes, resampled, strict=True):
+    for name, whole, values in zip(names, wholes, resampled, strict=False):
         low, high = np.percentile(values, [2.5, 97.5]).tolist()
         worst = max(own[name] for own in by_site.values())
         found |= {

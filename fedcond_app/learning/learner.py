@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 from fedcond.errors import NoLabelsError
-from fedcond.partitions.dataset import Array
+from fedcond.partitions.dataset import Array, rows_of
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.splits import hold_out
 from fedcond.strategies.core.protocols import OWN, Batch, Step
@@ -77,6 +77,7 @@ class TorchLearner:
     coarse: Callable[[], Array] | None = None
     recipe: Recipe = field(default_factory=Recipe)
     in_round: bool = True  # false while a client makes its own model, which no schedule slows
+    order: Array | None = None
 
     @property
     def examples(self) -> int:
@@ -212,7 +213,9 @@ class TorchLearner:
     def split(self) -> tuple["TorchLearner", "TorchLearner"]:
         rng = self._rng("validation", 0)
         fraction, balanced = self.validation_fraction, self.balanced_groups
-        fitting, validation = hold_out(self.labels, self.groups, fraction, rng, balanced=balanced)
+        fitting, validation = hold_out(
+            self.labels, self.groups, fraction, rng, balanced=balanced, order=self.order
+        )
         return self.part(fitting), self.part(validation)
 
     def raw_samples(self) -> Weights:
@@ -221,9 +224,14 @@ class TorchLearner:
         return self.export()
 
     def part(self, rows: Array) -> "TorchLearner":
-        groups = None if self.groups is None else self.groups[rows]
-        x, y = self.x[rows], self._targets[rows]
-        return replace(self, x=x, y=y, groups=groups, coarse=lambda: self.coarse_inputs()[rows])
+        return replace(
+            self,
+            x=self.x[rows],
+            y=self._targets[rows],
+            groups=rows_of(self.groups, rows),
+            order=rows_of(self.order, rows),
+            coarse=lambda: self.coarse_inputs()[rows],
+        )
 
     def _rng(self, purpose: str, server_round: int) -> np.random.Generator:
         return generator(self.seed, purpose, server_round, self.client)

@@ -1,4 +1,4 @@
-"""The built-in models. Each takes the input's shape and the number of classes."""
+"""The built-in models. Each takes the input's shape and the number of classes, or 1."""
 
 import math
 from collections import OrderedDict
@@ -20,10 +20,12 @@ def cnn(
     hidden: PositiveInt = 128,
     normalise: bool = False,
 ) -> nn.Module:
-    """Two padded 3x3 convolutions with pooling, and a hidden layer.
+    """Two padded 3x3 convolutions with pooling, and a hidden layer. Signals get their own form.
 
     `normalise` gives a plain model the normalisation that a shaped head has, for ablations.
     """
+    if len(shape) == 2:
+        return _cnn_1d(shape, classes, channels, hidden)
     depth, height, width = _image(shape)
     first, second = channels
     # Pooling before ReLU computes the same function on a quarter of the values.
@@ -41,6 +43,20 @@ def cnn(
             norm=nn.LayerNorm(hidden, elementwise_affine=False) if normalise else nn.Identity(),
             head=nn.Linear(hidden, classes),
         )
+    )
+
+
+def _cnn_1d(shape: Shape, classes: int, channels: tuple[int, int], hidden: int) -> nn.Module:
+    """It ends in a few stretches of time, so its size does not grow with the signal's length."""
+    (depth, length), (first, second) = shape, channels
+    steps = math.ceil(length / 8)
+    stretch = math.ceil(steps / 8)
+    return nn.Sequential(
+        *(nn.Conv1d(depth, first, 7, padding=3), nn.MaxPool1d(4, ceil_mode=True), nn.ReLU()),
+        *(nn.Conv1d(first, second, 7, padding=3), nn.MaxPool1d(2, ceil_mode=True), nn.ReLU()),
+        *(nn.AvgPool1d(stretch, ceil_mode=True), nn.Flatten()),
+        *(nn.Linear(second * math.ceil(steps / stretch), hidden), nn.ReLU()),
+        nn.Linear(hidden, classes),
     )
 
 
@@ -125,5 +141,7 @@ class _AgainstZero(nn.Module):
 
 def _image(shape: Shape) -> Shape:
     if len(shape) != 3:
-        raise InputError("this model needs images; for a table use model=mlp or model=logistic")
+        raise InputError(
+            "this model needs images; a table takes model=mlp or logistic, and signals cnn"
+        )
     return shape

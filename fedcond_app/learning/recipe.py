@@ -4,9 +4,9 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -19,6 +19,9 @@ from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.augmentation import augmentation
+from fedcond_app.learning.class_weights import class_weighting, weighted_loss
+
+_OF_CLASSES, _OF_QUANTITIES = ("cross-entropy", "focal"), ("mse", "mae", "huber")
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -31,6 +34,7 @@ class Recipe:
     schedule: Callable[[int], float] = lambda _: 1.0  # from a round to its share of the rate
     augment: Callable[[Tensor], Tensor] | None = None
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
+    weighting: Callable[[Tensor], Tensor] | None = None  # from labels to the classes' weights
 
     @classmethod
     def of(cls, settings: Settings, schema: Schema) -> "Recipe":
@@ -46,15 +50,22 @@ class Recipe:
         def schedule(now: int) -> float:
             return shares[min(max(now, 1), len(shares)) - 1]
 
-        optimizer, loss = _optimizer(settings), _loss(settings)
-        logits = nn.Parameter(torch.zeros(2, len(schema.classes)))
+        optimizer, loss = _optimizer(settings), _loss(settings, schema)
+        logits = nn.Parameter(torch.zeros(2, schema.outputs))
         if optimizer:
             with _tried(f"optimizer={settings.optimizer}"):
                 optimizer([logits], lr=settings.lr)
         if loss:
             with _tried(f"loss={settings.loss}"):
-                loss(logits, torch.arange(2)).backward()
-        return cls(optimizer, schedule, augmentation(settings, schema), loss)
+                loss(logits, torch.ones(2) if schema.regression else torch.arange(2)).backward()
+        weighting = class_weighting(settings.class_weight, schema)
+        return cls(optimizer, schedule, augmentation(settings, schema), loss, weighting)
+
+    def for_labels(self, labels: Tensor) -> "Recipe":
+        """Return it with the class weights of one client."""
+        if self.weighting is None:
+            return self
+        return replace(self, loss=partial(weighted_loss, self.loss, self.weighting(labels)))
 
 
 @contextmanager
@@ -75,16 +86,36 @@ def _optimizer(settings: Settings) -> Callable[..., torch.optim.Optimizer] | Non
     return partial(build, **{name: value for name, value in usual.items() if name in taken})
 
 
-def _loss(settings: Settings) -> Callable[[Tensor, Tensor], Tensor] | None:
+def _loss(settings: Settings, schema: Schema) -> Callable[[Tensor, Tensor], Tensor] | None:
     if settings.loss == "auto":
         if settings.loss_args:
             raise InputError("loss-args need a loss by name, such as loss=cross-entropy")
         return None
+    if settings.loss in (_OF_CLASSES if schema.regression else _OF_QUANTITIES):
+        labels = "a quantity" if schema.regression else "classes"
+        raise InputError(f"loss={settings.loss} does not apply to {labels}")
+    loss: Callable[[Tensor, Tensor], Tensor]
     if isinstance(found := plugins.load("loss", settings.loss), type):  # as torch.nn has them
         given = read_table(settings.loss_args, "loss-args")
-        made: Any = found(**plugins.checked(found, given, f"loss-args of {settings.loss}"))
-        return partial(made)
-    return plugins.bound("loss", settings.loss, settings.loss_args, positional=2)
+        loss = found(**plugins.checked(found, given, f"loss-args of {settings.loss}"))
+    else:
+        loss = plugins.bound("loss", settings.loss, settings.loss_args, positional=2)
+    # A column against a row of labels would broadcast to all pairs.
+    return (
+        (lambda outputs, labels: loss(outputs[:, 0].float(), labels)) if schema.regression else loss
+    )
+
+
+def mse(outputs: Tensor, labels: Tensor) -> Tensor:
+    return functional.mse_loss(outputs, labels) / 2
+
+
+def mae(outputs: Tensor, labels: Tensor) -> Tensor:
+    return functional.l1_loss(outputs, labels)
+
+
+def huber(outputs: Tensor, labels: Tensor, *, delta: PositiveFloat = 1.0) -> Tensor:
+    return functional.huber_loss(outputs, labels, delta=delta)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, *, label_smoothing: Share = 0.0) -> Tensor:

@@ -12,9 +12,11 @@ from flwr.app import RecordDict
 from torch import Tensor, nn
 
 from fedcond.errors import InputError, NoLabelsError
-from fedcond.partitions.dataset import Array
+from fedcond.partitions.dataset import Array, Samples, form_of
+from fedcond.partitions.pixels import as_bytes, stretched
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
+from fedcond.partitions.splits import hold_out
 from fedcond.strategies.core.federation import Federation
 from fedcond.strategies.core.method import Client, Method
 from fedcond.strategies.core.protocols import VECTOR, MemoryStore, Store
@@ -26,13 +28,14 @@ from fedcond_app.config.settings import Settings
 from fedcond_app.learning.anatomy import WithReadOut
 from fedcond_app.learning.blueprint import Blueprint, Conditioning
 from fedcond_app.learning.conditioning import set_vector
+from fedcond_app.learning.decisions import own_threshold, require_two_classes
 from fedcond_app.learning.encoder import encoder_for
 from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.machine import device_for
 from fedcond_app.learning.recipe import Recipe
 from fedcond_app.learning.statistics import Evidence, Statistic, coarse_rows
-from fedcond_app.learning.tasks import Classification, Task
-from fedcond_app.learning.tensors import load_weights, own_weights
+from fedcond_app.learning.tasks import task_for
+from fedcond_app.learning.tensors import load_weights, own_weights, predict_logits
 
 _TABLE_BOUND = 4.0
 _TRIAL_BATCH = 4
@@ -45,15 +48,21 @@ class ModelSetup:
 
     def __init__(self, settings: Settings, schema: Schema, device: str | None = None) -> None:
         self.settings, self.schema = settings, schema
-        self.task: Task = Classification()
-        self.choice = choose(settings)
+        self.task, self.choice = task_for(schema), choose(settings)
+        if schema.regression and self.choice.kind.needs_classes:
+            raise InputError(f"method={settings.method} needs classes, but the label is a quantity")
+        if schema.regression and settings.tasks > 1:
+            raise InputError("tasks brings classes in turn, but the label is a quantity")
+        require_two_classes(settings, schema)
         self.device = device_for(device or settings.device)
-        usual = "cnn" if schema.image_shape else "mlp"
+        usual = "cnn" if len(schema.input_shape) in (2, 3) else "mlp"
         self.model_name = usual if settings.model == "auto" else settings.model
         self._factory = model_factory(self.model_name, settings.model_args)
         self.statistic = load_statistic(self.choice.statistic, settings.statistic_args)
-        if settings.embedding and not schema.image_shape:
-            raise InputError("embedding needs images, but the data is a table")
+        if settings.embedding and not schema.is_images:
+            raise InputError(
+                f"embedding needs images, but the data is {form_of(schema.image_shape or ())}"
+            )
         self.encoder = encoder_for(schema).to(self.device)
         self._per_thread = threading.local()
 
@@ -62,16 +71,39 @@ class ModelSetup:
         encoded: Tensor = self.encoder(raw.to(self.device))
         return encoded
 
+    def predict(self, model: nn.Module, x: Tensor) -> Array:
+        """Return probabilities, or quantities in their own units, for encoded inputs."""
+        outputs = predict_logits(model, x).cpu()
+        if not outputs.isfinite().all():
+            raise FloatingPointError("its model predicts NaN or infinity")
+        return self.task.predictions(outputs.double()).numpy()
+
+    def set_aside(self, samples: Samples, site: str) -> tuple[Samples, Samples]:
+        """Split a site's samples into those to learn from and those to validate on."""
+        rng, fraction = (
+            generator(self.settings.seed, "aside", site),
+            self.settings.validation_fraction,
+        )
+        kept, held = hold_out(samples.y, samples.groups, fraction, rng, order=samples.order)
+        return samples.take(kept), samples.take(held)
+
+    def threshold(self, model: nn.Module, validation: tuple[Array, Array] | None) -> float | None:
+        scored = validation and (self.predict(model, self.encode(validation[0])), validation[1])
+        return own_threshold(self.settings, self.schema, scored)
+
     def evidence(self, x: Array, y: Array) -> Evidence:
-        classes = len(self.schema.classes)
+        schema, classes = self.schema, len(self.schema.classes)
         if self.settings.embedding:
             from fedcond_app.learning.embedding import embed_images
 
-            return Evidence(embed_images(x, self.settings), y, classes)
-        if self.schema.image_shape:
-            centre = np.array([feature.mean for feature in self.schema.features])
-            return Evidence(x / np.float32(255), y, classes, centre)
-        rows = self.encode(x).cpu().numpy()
+            return Evidence(
+                embed_images(as_bytes(x, schema.value_range), self.settings), y, classes
+            )
+        if schema.is_images:
+            low, high = np.array(schema.value_range, np.float32)
+            centre = np.array([feature.mean for feature in schema.features])
+            return Evidence((x - low) / (high - low), y, classes, centre)
+        rows = self.encode(x).movedim(1, -1).cpu().numpy()
         bound = _TABLE_BOUND if self.settings.standardize else np.inf
         return Evidence(rows.clip(-bound, bound), y, classes)
 
@@ -94,19 +126,21 @@ class ModelSetup:
         if self.choice.statistic in plugins.BUILT_IN["statistic"]:
             return len(self.statistic(Evidence(np.eye(2), np.arange(2), 2)))
         # A plug-in's size may depend on the data's form, so it gets made-up data of that form.
-        labels = np.arange(4 * len(self.schema.classes)) % len(self.schema.classes)
+        classes = len(self.schema.classes)
+        labels = np.arange(4 * classes) % classes if classes else np.linspace(-1, 1, 8)
         return len(self.summarise(self.made_up_inputs(len(labels)), labels))
 
     def made_up_inputs(self, count: int) -> Array:
         rng = generator(0, "made-up")
-        if self.schema.image_shape:
-            return rng.integers(256, size=(count, *self.schema.image_shape), dtype=np.uint8)
+        if shape := self.schema.image_shape:
+            pixels = rng.integers(256, size=(count, *shape), dtype=np.uint8)
+            return pixels if self.schema.takes_bytes else stretched(pixels, self.schema.value_range)
         return rng.integers(2, size=(count, len(self.schema.features))).astype(np.float64)
 
     @cached_property
     def blueprint(self) -> Blueprint:
         """Making it tries the model out."""
-        classes, statistic = len(self.schema.classes), self.statistic
+        classes, statistic = self.schema.outputs, self.statistic
         factory = partial(self._factory, self.schema.input_shape, classes)
         batch = self.encode(self.made_up_inputs(_TRIAL_BATCH)).cpu()
         conditioning = Conditioning(self.vector_size, statistic.shapes_head) if statistic else None
@@ -140,10 +174,11 @@ class ModelSetup:
         model, settings = self.worker_model(), self.settings
         if vector is not None:
             set_vector(model, vector)
+        labels = None if y is None else torch.tensor(y, device=self.device)
         return TorchLearner(
             model,
             self.encode(x),
-            None if y is None else torch.tensor(y, device=self.device),
+            labels,
             epochs=settings.local_epochs,
             batch_size=settings.batch_size,
             lr=settings.lr,
@@ -158,7 +193,7 @@ class ModelSetup:
             vector=vector,
             coarse=partial(self.coarse_inputs, x),
             anatomy=self.blueprint.anatomy,
-            recipe=self.recipe,
+            recipe=self.recipe if labels is None else self.recipe.for_labels(labels),
             balanced_groups=settings.revision > 1,
             **particulars,
         )
@@ -185,6 +220,8 @@ class ModelSetup:
             server_optimizer=self.choice.server_optimizer or "none",
             server_lr=None if settings.server_lr == "auto" else settings.server_lr,
             clusters=2 if settings.clusters == "auto" else settings.clusters,
+            clients=nodes,
+            regression=self.schema.regression,
             statistic=settings.statistic,
             head=blueprint.anatomy.head,
             buffers=blueprint.buffers,

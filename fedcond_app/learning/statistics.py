@@ -15,14 +15,16 @@ _LARGEST_ENTRY = 32.0  # Larger inputs make local SGD diverge.
 _MOST_DEVIATIONS = 5.0
 _POOLED_SIDE = 7
 _SHARES_WEIGHT = 1.5
+_COVARIANCE_WEIGHT = 3.0  # one vector of them stands for several class means
 
 
 @dataclass(frozen=True)
 class Evidence:
     """A client's training data, as a statistic sees it.
 
-    `features` are images in [0, 1] as (samples, height, width, channels), or rows of numbers.
-    `centre` is a typical value that all clients share.
+    `features` are images in [0, 1] as (samples, height, width, channels), or else standardised
+    rows or signals. `centre` is a typical value that all clients share. Where `classes` is 0, the
+    labels are standardised quantities.
     """
 
     features: Array
@@ -46,8 +48,10 @@ class Statistic:
 def eigenvalues(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
     """Return the top PCA eigenvalues of features joined with one-hot labels, padded with zeros."""
     count = len(evidence.labels)
-    one_hot = np.eye(evidence.classes)[evidence.labels]
-    joined = np.hstack([evidence.features.reshape(count, -1), one_hot], dtype=np.float64)
+    labels = np.eye(evidence.classes)[evidence.labels] if evidence.classes else evidence.labels
+    joined = np.column_stack([evidence.features.reshape(count, -1), labels]).astype(
+        np.float64, copy=False
+    )
     joined -= joined.mean(axis=0)
     # Both Gram matrices have the same non-zero eigenvalues, so take the smaller.
     gram = joined @ joined.T if count < joined.shape[1] else joined.T @ joined
@@ -57,18 +61,28 @@ def eigenvalues(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
 
 def sketch(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
     """Return a fixed random projection of class means, feature mean and label shares."""
-    count = len(evidence.labels)
     features = coarse_rows(evidence)
     mean = features.mean(axis=0)
     spread = np.sqrt(features.var(axis=0).sum()) or 1.0
-    one_hot = np.eye(evidence.classes)[evidence.labels]
-    sizes = one_hot.sum(axis=0)
-    # One extra sample at the overall mean shrinks rare classes, and leaves absent ones at zero.
-    class_means = one_hot.T @ (features - mean) / (sizes[:, None] + 1)
-    shares = _SHARES_WEIGHT * (sizes / count - 1 / evidence.classes)
-    joined = np.concatenate([class_means.ravel() / spread, mean / spread, shares])
+    by_label, of_labels = (_classes if evidence.classes else _quantities)(features - mean, evidence)
+    joined = np.concatenate([by_label.ravel() / spread, mean / spread, of_labels])
     vector: Array = joined @ _projection(len(joined), size)
     return vector / float(np.sqrt(np.mean(vector**2)) or 1.0)
+
+
+def _classes(centred: Array, evidence: Evidence) -> tuple[Array, Array]:
+    one_hot = np.eye(evidence.classes)[evidence.labels]
+    sizes = one_hot.sum(axis=0)
+    shares = _SHARES_WEIGHT * (sizes / len(centred) - 1 / evidence.classes)
+    # One extra sample at the overall mean shrinks rare classes, and leaves absent ones at zero.
+    return one_hot.T @ centred / (sizes[:, None] + 1), shares
+
+
+def _quantities(centred: Array, evidence: Evidence) -> tuple[Array, Array]:
+    """In place of class means and shares: covariances with the label, and the label's moments."""
+    mean, deviation = evidence.labels.mean(), evidence.labels.std()
+    covariances = (evidence.labels - mean) / (deviation or 1.0) @ centred / len(centred)
+    return _COVARIANCE_WEIGHT * covariances, np.array([mean, deviation - 1])
 
 
 def coarse_rows(evidence: Evidence) -> Array:
@@ -77,13 +91,14 @@ def coarse_rows(evidence: Evidence) -> Array:
 
 
 def _pooled(images: Array) -> Array:
-    if images.ndim != 4:
-        return images
-    for axis in (1, 2):
+    if images.ndim == 3:  # Means over time would hide a signal's swings.
+        steps = np.abs(np.diff(images, axis=1, prepend=images[:, :1]))
+        return np.stack([images.mean(axis=1), images.std(axis=1), steps.mean(axis=1)], axis=1)
+    for axis in range(1, images.ndim - 1):
         side = images.shape[axis]
         if side > _POOLED_SIDE + 1:
             edges = np.arange(_POOLED_SIDE + 1) * side // _POOLED_SIDE
-            widths = np.diff(edges).reshape([-1 if a == axis else 1 for a in range(4)])
+            widths = np.diff(edges).reshape([-1 if a == axis else 1 for a in range(images.ndim)])
             images = np.add.reduceat(images, edges[:-1], axis=axis) / widths
     return images
 

@@ -1,32 +1,30 @@
-"""What a network is trained for: its loss, its metrics and its predictions."""
+"""What a network is trained for: its loss, and its predictions in the label's own terms."""
 
-import math
-from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
-import torch
+import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
 from fedcond.partitions.dataset import Array
-from fedcond.strategies.core.method import EXAMPLES
-
-Sums = Mapping[str, float]
+from fedcond.partitions.schema import Schema
 
 
 class Task(Protocol):
-    headline: str  # the metric that results lead with
+    @property
+    def headline(self) -> str:
+        """The measure that `score` gives."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the mean over a batch."""
 
-    def sums(self, outputs: Tensor, targets: Array) -> Sums:
-        """Sum up predictions. Sums of several batches or clients merge by addition."""
-
-    def metrics(self, sums: Sums) -> dict[str, float]:
-        """Raise `ValueError` for sums that no predictions could give."""
-
     def predictions(self, outputs: Tensor) -> Tensor: ...
+
+    def labels(self, targets: Array) -> Array:
+        """Turn what the model trains on into what its predictions are compared with."""
+
+    def score(self, predictions: Array, targets: Array) -> float: ...
 
 
 class Classification:
@@ -35,22 +33,39 @@ class Classification:
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets)
 
-    def sums(self, outputs: Tensor, targets: Array) -> Sums:
-        logits, labels = outputs.cpu(), torch.tensor(targets)
-        if not logits.isfinite().all():
-            raise FloatingPointError("its model predicts NaN or infinity")
-        return {
-            EXAMPLES: len(labels),
-            "correct": int((logits.argmax(dim=1) == labels).sum()),
-            "loss": float(self.loss(logits, labels)) * len(labels),
-        }
-
-    def metrics(self, sums: Sums) -> dict[str, float]:
-        count, correct, loss = sums[EXAMPLES], sums["correct"], sums["loss"]
-        if not (0 <= correct <= count and 0 < count < math.inf):
-            raise ValueError(f"{correct} of {count} cannot be correct")
-        known = {"loss": loss / count} if 0 <= loss < math.inf else {}
-        return {"accuracy": correct / count} | known
-
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=1)
+
+    def labels(self, targets: Array) -> Array:
+        return targets
+
+    def score(self, predictions: Array, targets: Array) -> float:
+        return float(np.mean(predictions.argmax(axis=1) == targets))
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The model has one output, and trains on standardised labels."""
+
+    mean: float = 0.0
+    scale: float = 1.0
+    headline = "mae"
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # Halved, as the normal likelihood has it. Then cross-entropy's rates suit it too.
+        return functional.mse_loss(outputs[:, 0].float(), targets) / 2
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return outputs[:, 0].double() * self.scale + self.mean
+
+    def labels(self, targets: Array) -> Array:
+        return targets.astype(np.float64) * self.scale + self.mean
+
+    def score(self, predictions: Array, targets: Array) -> float:
+        return float(np.abs(predictions - self.labels(targets)).mean())
+
+
+def task_for(schema: Schema) -> Task:
+    return (
+        Regression(schema.target.mean, schema.target.scale) if schema.target else Classification()
+    )

@@ -16,22 +16,13 @@ from fedcond.strategies.ensemble.packing import pack_combinations, unpack_combin
 from fedcond.strategies.ensemble.trees import as_array
 from fedcond_app.config.ensemble import EnsembleSettings
 from fedcond_app.learning import ensemble_scores
+from fedcond_app.learning.decisions import require_two_classes
+from fedcond_app.server.ensemble_results import Cost, Scored, error_names
 from fedcond_app.server.results import versions
 from fedcond_app.server.run import Outcome, Run
-from fedcond_app.storage.card import Card
+from fedcond_app.storage.card import Card, Entry
 from fedcond_app.storage.files import write_csv
 from fedcond_app.transport.messages import text_record
-
-
-class Cost(BaseModel):
-    """What one combiner would cost if it ran alone."""
-
-    exchanges: int = 0
-    bytes: int = 0
-
-    def add(self, *moved: Weights) -> None:
-        self.exchanges += 1
-        self.bytes += sum(array.nbytes for arrays in moved for array in arrays.values())
 
 
 class Ledger(BaseModel):
@@ -43,9 +34,14 @@ class Ledger(BaseModel):
 class EnsembleTraining:
     def __init__(self, run: Run, settings: EnsembleSettings, schema: Schema) -> None:
         self._run, self._settings, self._schema = run, settings, schema
-        self._combiners = settings.combiners()
+        require_two_classes(settings, schema)
+        if settings.threshold != "none" and not schema.regression:
+            raise InputError("threshold is for quantities; classes take decision-threshold")
+        self._combiners = settings.combiners(len(schema.classes))
         self._measuring = [name for name, own in self._combiners.items() if own.uses_validation]
-        self._ledger = Ledger(sites=[site.name for site in run.roster])
+        self._ledger = Ledger(
+            sites=[s.name for s in run.roster if s.seen or settings.revision == 1]
+        )
         self._fitted: dict[str, Combination] = {}
         self._grown: list[Weights] = []
         self._measured: list[Weights] = []
@@ -105,7 +101,7 @@ class EnsembleTraining:
 
         counts = np.array([own["labels"][0] for own in grown])
         centroids = np.stack([own["centroid"] for own in grown])
-        growth, seed = self._settings.growth, self._settings.seed
+        growth, seed = self._settings.growth(len(self._schema.classes)), self._settings.seed
         return Committee(self._ledger.sites, counts, models, centroids, measured, ask, growth, seed)
 
     def _save(self) -> None:
@@ -136,73 +132,57 @@ class EnsembleTraining:
                 f"{sum(groups)} test groups are too few to resample, so the intervals resample "
                 "rows: they hold for these groups only, and are far too narrow for new ones"
             )
-        rows = self._score(by_group)
+        if unfit := [name for name in self._settings.combiners() if name not in self._combiners]:
+            warnings.append(
+                f"left out, since they do not apply to these classes: {', '.join(unfit)}"
+            )
+        fitted, everyone = self._fitted, range(len(run.roster))
+        told = {"names": list(fitted), "by_group": by_group, "sites": len(sites)}
+        replies = self._ask("score", pack_combinations(list(fitted.values())), everyone, **told)
+        scored = {
+            name: Scored(self._settings, self._schema, run.roster, name, own)
+            for place, name in enumerate(fitted)
+            for own in [[under(f"{place}/", reply) for reply in replies]]
+        }
+        rows = [scored[name].row(fitted[name], self._ledger.costs[name], sites) for name in fitted]
+        names = error_names(self._schema)
         # On a handful of groups, a combiner that was fitted to them wins without being better.
-        chosen = self._choose(rows, self._measuring if few_groups else [])
-        packed = pack_combinations([self._fitted[chosen]])
-        if not run.engine.shares_disk:
-            self._ask("keep", packed, method=chosen, sites=sites)
+        chosen = self._choose(rows, names[0], self._measuring if few_groups else [])
+        packed = pack_combinations([fitted[chosen]])
+        self._ask("keep", packed, method=chosen, sites=sites)
         per_site = ((r["method"], s, *e.values()) for r in rows for s, e in r["sites"].items())
-        write_csv(run.folder.metrics, ("method", "site", "mae", "rmse"), per_site)
+        write_csv(run.folder.metrics, ("method", "site", *names), per_site)
         if silent := [row["method"] for row in rows if row.get("alarms") == 0]:
             warnings.append(f"never reached the threshold on test rows: {', '.join(silent)}")
         run.tick()
-        shown = {"name", "train_examples", "test_examples"}
-        entries = {
+        shown, results = {"name", "train_examples", "test_examples"}, scored[chosen].results
+        entries: dict[str, Any] = {
+            **results.entries(self._settings, {}),
             "chosen": chosen,
             "bootstrap_unit": "group" if by_group else "row",
-            "warnings": warnings,
+            "warnings": warnings + results.notes(self._settings),
             "sites": [site.model_dump(include=shown) for site in run.roster[: len(sites)]],
             "methods": rows,
             "versions": versions("xgboost"),
             "seconds": round(run.progress.seconds, 3),
+            "curve": [],
+            "failures": [],
+            "server_optimizer": None,
         }
-        config = self._settings.as_config()
-        card = Card(settings=config, data_schema=self._schema, method=chosen, sites=sites)
+        costs = {"bytes": rows[list(fitted).index(chosen)]["bytes"], "seconds": entries["seconds"]}
+        uncounted = ("bytes_up", "bytes_down", "evaluation_bytes", "unseen_steps")
+        entries["summary"] |= dict.fromkeys(uncounted) | costs
+        clients = {
+            name: Entry(index=place, threshold=results.final[place].facts.get("threshold"))
+            for place, name in enumerate(sites)
+        }
+        saved: dict[str, Any] = {"clients": clients, "method": chosen, "sites": sites}
+        card = Card(settings=self._settings.as_config(), data_schema=self._schema, **saved)
         return Outcome(packed, card, entries)
 
-    def _score(self, by_group: bool) -> list[dict[str, Any]]:
-        fitted, sites = self._fitted, self._ledger.sites
-        packed = pack_combinations(list(fitted.values()))
-        replies = self._ask("score", packed, names=list(fitted), by_group=by_group)
-        rows = []
-        for place, (name, combination) in enumerate(fitted.items()):
-            combiner, cost = self._combiners[name], self._ledger.costs[name]
-            sums = [under(f"{place}/", reply) for reply in replies]
-            count, error = np.sum([own["validation"] for own in sums], axis=0)
-            tested = sum(own["units"][:, 0].sum() for own in sums)
-            delivery = combination.size * len(sums) if cost.exchanges else 0
-            copies = 1 if cost.exchanges else len(sums)  # `own`: a site holds one of the models
-            state = combination.state
-            rows.append(
-                {
-                    "method": name,
-                    "family": combiner.family,
-                    "federated": combiner.federated,
-                    "validation_mae": float(error / count),
-                    **ensemble_scores.measures(sums, sites, self._settings.seed),
-                    "half_width": combiner.half_width(state),
-                    "exchanges": cost.exchanges,
-                    "bytes": cost.bytes + delivery,
-                    "model_bytes": combination.size // copies,
-                    "trees": combiner.trees(combination) // copies,
-                    "microseconds_per_row": float(
-                        1e6 * sum(own["seconds"] for own in sums) / tested / copies
-                    ),
-                    "left_each_site": combiner.sends,
-                    "weights": {
-                        sites[site]: float(weight)
-                        for site, weight in zip(
-                            state.get("sites", ()), state.get("weights", ()), strict=False
-                        )
-                    },
-                }
-            )
-        return rows
-
-    def _choose(self, rows: list[dict[str, Any]], flattered: list[str]) -> str:
+    def _choose(self, rows: list[dict[str, Any]], error: str, flattered: list[str]) -> str:
         wanted = self._settings.choose
-        errors = {row["method"]: row["validation_mae"] for row in rows if row["federated"]}
+        errors = {row["method"]: row[f"validation_{error}"] for row in rows if row["federated"]}
         if not errors or wanted not in ("auto", *errors):
             raise RunError(f"there is no fitted combiner to save for choose={wanted}")
         best: str = min(errors, key=lambda name: (name in flattered, errors[name]))
@@ -218,7 +198,7 @@ class EnsembleTraining:
         nodes = range(len(self._ledger.sites)) if only is None else only
         messages = (Message(content, node, f"query.{step}") for node in nodes)
         for sent, reply in run.engine.deliver(run.addressed(messages, run.context.round)):
-            site = self._ledger.sites[sent.client]
+            site = run.roster[sent.client].name
             if reply.has_error():
                 raise RunError(f"site {site} failed: {reply.error.reason}")
             answers.append(unpack(reply.content))

@@ -4,16 +4,17 @@ import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Any
 
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as FlowerRun
 
 from fedcond.errors import RunError, one_line
+from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.method import EXAMPLES
-from fedcond.strategies.core.weights import number
-from fedcond_app.learning.tasks import Task
+from fedcond.strategies.core.weights import mismatch, number, unpack
+from fedcond_app.learning.measures import measured
+from fedcond_app.learning.tallies import no_tally
 from fedcond_app.server.run import Run
 from fedcond_app.storage.checkpoints import Failure
 from fedcond_app.transport.messages import ClientMessage
@@ -24,8 +25,8 @@ Check = Callable[[Message], str | None]
 class ClientGrid(Grid):
     """Counts bytes, leaves out and records unsound replies, and holds the quorum."""
 
-    def __init__(self, run: Run, quorum: float, task: Task, check: Check) -> None:
-        self._run, self._quorum, self._task, self._check = run, quorum, task, check
+    def __init__(self, run: Run, quorum: float, schema: Schema, check: Check) -> None:
+        self._run, self._quorum, self._schema, self._check = run, quorum, schema, check
         self._flower_run = FlowerRun.create_empty(0)
         self._mailbox: dict[str, Message] = {}
 
@@ -64,8 +65,16 @@ class ClientGrid(Grid):
             )
 
     def metrics(self, reply: Message) -> dict[str, float]:
-        sums: Any = reply.content["sums"]
-        return self._task.metrics(sums)
+        found = measured(reply.content.metric_records["sums"], self._schema.positive)
+        if ("mae" in found) != self._schema.regression:
+            raise ValueError("its sums are those of another task")
+        if "tally" in reply.content:
+            told = unpack(reply.content, "tally")
+            if mismatch(told, no_tally(self._schema.outputs)) or any(
+                a.min() < 0 for a in told.values()
+            ):
+                raise ValueError("its counts cannot be correct")
+        return found
 
     def _count(self, message: Message, reply: Message) -> None:
         down, up = payload_bytes(message), payload_bytes(reply)
@@ -90,7 +99,7 @@ class ClientGrid(Grid):
             if (claimed := number(reply.content, EXAMPLES, 0)) > held:
                 return f"it counts {claimed} examples, but holds {held}"
             return self._check(reply)
-        except (KeyError, ValueError, TypeError, EOFError) as error:
+        except (KeyError, ValueError, TypeError, IndexError, EOFError) as error:
             return f"its reply is malformed ({one_line(error)})"
 
     def _require_quorum(self, asked: int, failures: list[Failure]) -> None:

@@ -6,7 +6,9 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from fedcond.errors import InputError, RunError, listing, one_line
-from fedcond.partitions.schema import Description, Schema, agree, require_same_form
+from fedcond.partitions.agreement import agree, require_same_form
+from fedcond.partitions.description import Description
+from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.weights import digest
 from fedcond_app.config.ensemble import EnsembleSettings
 from fedcond_app.config.settings import RunSettings, Settings
@@ -36,6 +38,7 @@ def conduct(given: RunSettings, engine: Engine, observer: Observer) -> dict[str,
                 run.roster, schema = _settle(engine.meet(run.context), settings, folder)
                 engine.seat(run.roster)
                 run.tell(data_schema=schema)
+                schema = schema.model_copy(update={"notes": engine.notes})
                 _complete(run, _train(run, settings, schema))
         except BaseException as error:
             with suppress(RunError):  # on a full disk, the first error is the one to report
@@ -53,7 +56,8 @@ def _settle(
     """Return the roster and the schema. On a resume they stay, and new sites join as unseen."""
     manifest = read_json(folder.manifest)
     if "roster" not in manifest:
-        schema = agree(present, standardize=getattr(settings, "standardize", True))
+        standardize = getattr(settings, "standardize", True)
+        schema = agree(present, standardize=standardize, positive=settings.positive_class)
         roster = [{"name": d.name, "fingerprint": d.fingerprint, "seen": d.seen} for d in present]
         folder.note({"roster": roster, "schema": schema.model_dump()})
         return present, schema
@@ -66,7 +70,10 @@ def _settle(
     require_same_form(present)
     returning = [by_name.pop(e["name"]).model_copy(update={"seen": e["seen"]}) for e in known]
     joining = [description.model_copy(update={"seen": False}) for description in by_name.values()]
-    return returning + joining, Schema.model_validate(manifest["schema"])
+    schema = Schema.model_validate(manifest["schema"])
+    if len(schema.classes) == 2 and schema.positive is None:  # format 1 had none
+        schema = schema.model_copy(update={"positive": 1})
+    return returning + joining, schema
 
 
 def _train(run: Run, settings: RunSettings, schema: Schema) -> Outcome:
@@ -82,4 +89,5 @@ def _complete(run: Run, outcome: Outcome) -> None:
     write_arrays(run.folder.weights, outcome.weights, durable=True)
     outcome.card.write(run.folder)
     head = run.head | {"config": outcome.card.settings, "model_sha256": digest(outcome.weights)}
-    write_json(run.folder.result, {"status": "completed"} | head | outcome.entries, durable=True)
+    entries = outcome.entries | {"data_notes": outcome.card.data_schema.notes}
+    write_json(run.folder.result, {"status": "completed"} | head | entries, durable=True)

@@ -32,7 +32,7 @@ class Logged(Observer):
         log(WARNING, "fedcond: %s", text)
 
     def ended(self, result: Mapping[str, Any]) -> None:
-        if "summary" in result:
+        if result["kind"] == "network":
             log(INFO, "\n%s", as_text(result_table({result["config"]["method"]: [result]})))
         log(INFO, "%s%s", DONE, self._settings.out)
 

@@ -6,7 +6,7 @@ import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType
 
 from fedcond.errors import InputError, RunError
-from fedcond.strategies.core.weights import Weights, from_record, number, to_record
+from fedcond.strategies.core.weights import Weights, added, from_record, number, to_record, unpack
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.server.agreements import agree_on_scaling, survey
 from fedcond_app.server.grid import ClientGrid
@@ -22,13 +22,14 @@ class RoundLoop:
         self._run, self._settings, self._trackers = run, setup.settings, trackers
         self._build(setup)
         self._moved_when_scored = self._reported = 0
+        self._tally: Weights = {}
 
     def _build(self, setup: ModelSetup) -> None:
         run, nodes = self._run, sum(client.seen for client in self._run.roster)
         trained = {client.cluster for client in run.roster if client.seen}
         homes = {node: c.cluster for node, c in enumerate(run.roster) if c.cluster in trained}
         self.setup, self.method = setup, setup.method(run.store, nodes, homes)
-        self._grid = ClientGrid(run, self._settings.quorum, setup.task, self.method.fault)
+        self._grid = ClientGrid(run, self._settings.quorum, setup.schema, self.method.fault)
         self._arrays = to_record(setup.start)
 
     def _take_up(self, state: Weights) -> None:
@@ -59,7 +60,7 @@ class RoundLoop:
             if now == rounds or (every and now % every == 0):
                 run.save(self.weights, self.method.state())
             self._report()
-            if run.observer.stops(now, lambda: self._results().curve()) and now < rounds:
+            if run.observer.stops(now, lambda: self.results().curve()) and now < rounds:
                 run.progress.stopped = True
                 run.save(self.weights, self.method.state())
         run.enter(now + 1)
@@ -96,6 +97,8 @@ class RoundLoop:
 
     def _record(self, reply: Message) -> None:
         content, progress = reply.content, self._run.progress
+        if "tally" in content:
+            self._tally = added(self._tally, unpack(content, "tally"))
         progress.scores.append(
             Score(
                 round=progress.round,
@@ -109,15 +112,15 @@ class RoundLoop:
             )
         )
 
-    def _results(self) -> Results:
-        return Results(self._run.roster, self._run.progress, self.setup.task.headline)
+    def results(self) -> Results:
+        return Results(self._run.roster, self._run.progress, self.setup.schema, self._tally)
 
     def _report(self) -> None:
         run = self._run
         run.announce()
         if self._reported < len(run.progress.scores):
             self._reported = len(run.progress.scores)
-            results = self._results()
+            results = self.results()
             results.write_metrics(run.folder)
             self._trackers.log(results)
 

@@ -30,17 +30,20 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
 
 def _outcome(run: Run, settings: Settings, loop: RoundLoop) -> Outcome:
     setup = loop.setup
-    results = Results(run.roster, run.progress, setup.task.headline)
+    results = loop.results()
     if not any(run.roster[client].seen for client in results.final):
         raise RunError("no training client answered the last evaluation")
     optimizer = setup.choice.server_optimizer
     config = settings.replacing(
+        task="regression" if setup.schema.regression else "classification",
         model=setup.model_name,
         statistic=setup.choice.statistic,
         server_optimizer=optimizer or settings.server_optimizer,
     ).as_config()
     clients = {
-        run.roster[index].name: Entry(index=index, model_sha256=score.model_sha256)
+        run.roster[index].name: Entry(
+            index=index, model_sha256=score.model_sha256, threshold=score.facts.get("threshold")
+        )
         for index, score in results.final.items()
     }
     stopped = run.progress.round if run.progress.stopped else None
@@ -52,11 +55,9 @@ def _outcome(run: Run, settings: Settings, loop: RoundLoop) -> Outcome:
         "versions": versions(),
         "server_optimizer": optimizer,
         "notes": _notes(run, settings, loop, results),
-        "summary": results.summary(settings, loop.method.latest_peers()),
+        **results.entries(settings, loop.method.latest_peers()),
         "stopped_after": stopped,
         "scenario": run.engine.facts,
-        "curve": results.curve(),
-        "clients": results.clients(),
         **run.progress.model_dump(include={"failures", "idle_rounds"}),
     }
     return Outcome(setup.blueprint.whole(loop.weights), card, entries)
@@ -75,4 +76,4 @@ def _notes(run: Run, settings: Settings, loop: RoundLoop, results: Results) -> l
     if absent := [c.name for node, c in enumerate(run.roster) if node not in results.final]:
         count, names = f"{len(absent)} of {len(run.roster)} clients", listing(absent)
         notes.append(f"{count} failed the last evaluation, and no figure has them: {names}")
-    return notes
+    return notes + results.notes(settings)

@@ -9,8 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from fedcond.partitions.schema import Description
-from fedcond_app.config.settings import Settings
+from fedcond.errors import listing
+from fedcond.partitions.description import Description
+from fedcond.partitions.schema import Schema
+from fedcond.strategies.core.weights import Weights
+from fedcond_app.config.settings import RunSettings, Settings
+from fedcond_app.learning.measures import OF_CLASSES, OF_QUANTITIES
+from fedcond_app.learning.tallies import is_unbalanced, pooled
 from fedcond_app.storage.checkpoints import Progress, Score
 from fedcond_app.storage.files import write_csv
 from fedcond_app.storage.run_folder import RunFolder
@@ -27,31 +32,60 @@ def versions(learner: str = "torch") -> dict[str, str]:
 
 
 class Results:
-    """Keys are named after `metric`, the task's headline."""
+    """`tally` is the sum of the training clients' counts at the last evaluation."""
 
-    def __init__(self, roster: Sequence[Description], progress: Progress, metric: str) -> None:
-        self._roster, self._progress, self.metric = roster, progress, metric
+    def __init__(
+        self, roster: Sequence[Description], progress: Progress, schema: Schema, tally: Weights
+    ) -> None:
+        self._roster, self._progress, self._schema, self._tally = roster, progress, schema, tally
+        self._names = OF_QUANTITIES if schema.regression else OF_CLASSES
+        self.followed = ("mae",) if schema.regression else ("accuracy", "auroc")
         self.final = {s.client: s for s in progress.scores if s.round == progress.round}
 
-    def summary(self, settings: Settings, peers: Mapping[int, list[int]]) -> dict[str, Any]:
-        roster, metric = self._roster, self.metric
+    @property
+    def lead(self) -> str:
+        return "auroc" if self._tally and is_unbalanced(self._tally) else self.followed[0]
+
+    def entries(self, settings: RunSettings, peers: Mapping[int, list[int]]) -> dict[str, Any]:
+        """Return what `result.json` says of the scores."""
+        summary, schema, curves = self._summary(settings, peers), self._schema, None
+        if self._tally:
+            curves = pooled(self._tally, schema.classes, schema.positive)
+        if curves and schema.positive is not None:
+            summary |= {f"pooled_{name}": curves.get(name) for name in ("auroc", "auprc")}
+        by_client = {"curve": self.curve(), "clients": self._clients()}
+        return {"lead": self.lead, "summary": summary, **by_client, "pooled": curves}
+
+    def notes(self, settings: RunSettings) -> list[str]:
+        notes, names = [], {index: self._roster[index].name for index in self.final}
+        if self.lead == "auroc":
+            share = self._tally["support"].max() / self._tally["support"].sum()
+            notes.append(f"one class holds {share:.0%} of the tests, so AUROC leads, not accuracy")
+        if self.lead == "auroc" and (flat := [n for i, n in names.items() if self._one_class(i)]):
+            notes.append(f"the tests of {listing(flat)} hold one class, so they have no AUROC")
+        bare = [name for index, name in names.items() if "threshold" not in self.final[index].facts]
+        if settings.chooses_threshold and bare:
+            notes.append(f"the validation data of {listing(bare)} gave no threshold, so it is 0.5")
+        return notes
+
+    def _summary(self, settings: RunSettings, peers: Mapping[int, list[int]]) -> dict[str, Any]:
+        roster, metric = self._roster, self.followed[0]
         others, blind = f"others_{metric}", f"unlabelled_{metric}"
         seen, unseen = self._split(self.final.values())
-        values = [score.metrics[metric] for score in seen]
-        size = "train_examples" if settings.revision > 1 else "test_examples"
-        by_round = {point["round"]: point[metric] for point in self.curve()}
-        five = [by_round.get(server_round) for server_round in settings.evenly_spaced_rounds()]
         drawn = (roster[a].cluster == roster[b].cluster for a, own in peers.items() for b in own)
-        return {
-            metric: fmean(values),
-            f"weighted_{metric}": fmean(values, [getattr(roster[s.client], size) for s in seen]),
-            f"worst_{metric}": min(values),
-            f"p10_{metric}": float(np.percentile(values, 10)),
-            f"unseen_{metric}": _mean(score.metrics[metric] for score in unseen),
+        summary: dict[str, Any] = self._means(self.final.values(), self._names)
+        for name in self.followed:
+            summary |= self._spread(seen, name, settings.revision)
+        if not self._schema.regression:
+            by_round = {point["round"]: point[metric] for point in self.curve()}
+            rounds = settings.evenly_spaced_rounds() if isinstance(settings, Settings) else ()
+            five = [by_round.get(server_round) for server_round in rounds]
+            summary["auc_accuracy"] = None if None in five else _mean(five)
+            summary["one_class_clients"] = sum(map(self._one_class, self.final))
+        return summary | {
             "unseen_steps": _mean(score.steps for score in unseen),
-            blind: _mean(score.facts[blind] for score in unseen if blind in score.facts),
-            others: _mean(score.facts[others] for score in seen if others in score.facts),
-            f"auc_{metric}": None if None in five else _mean(five),
+            blind: _mean(score.facts.get(blind) for score in unseen),
+            others: _mean(score.facts.get(others) for score in seen),
             "missing_clients": len(roster) - len(self.final),
             "adjusted_rand_index": _rand_index(roster, seen),
             "own_cluster_peers": _mean(drawn),
@@ -59,33 +93,58 @@ class Results:
             "seconds": round(self._progress.seconds, 3),
         }
 
+    def _means(self, scores: Collection[Score], names: Sequence[str]) -> dict[str, float | None]:
+        return {
+            prefix + name: _mean(score.metrics.get(name) for score in part)
+            for prefix, part in zip(("", "unseen_"), self._split(scores), strict=True)
+            for name in names
+        }
+
+    def _spread(self, seen: list[Score], name: str, revision: int) -> dict[str, float | None]:
+        size = "train_examples" if revision > 1 else "test_examples"
+        known = [score for score in seen if name in score.metrics]
+        values = [score.metrics[name] for score in known]
+        sizes = [getattr(self._roster[score.client], size) for score in known]
+        worst, tail = (max, 90) if self._schema.regression else (min, 10)
+        return {
+            f"weighted_{name}": fmean(values, sizes) if known else None,
+            f"worst_{name}": worst(values, default=None),
+            f"p{tail}_{name}": float(np.percentile(values, tail)) if known else None,
+        }
+
+    def _one_class(self, client: int) -> bool:
+        return "auroc" not in self.final[client].metrics
+
     def curve(self) -> list[dict[str, Any]]:
-        points, metric = [], self.metric
+        points = []
         for server_round, group in groupby(self._progress.scores, lambda score: score.round):
-            scores = list(group)
-            seen, unseen = (_mean(s.metrics[metric] for s in part) for part in self._split(scores))
-            means = {metric: seen, f"unseen_{metric}": unseen}
+            means = self._means(scores := list(group), self.followed)
             points.append({"round": server_round, **means, "bytes": scores[0].bytes_moved})
         return points
 
-    def clients(self) -> list[dict[str, Any]]:
+    def _clients(self) -> list[dict[str, Any]]:
         entries = []
         for index, client in enumerate(self._roster):
             own = client.model_dump(include={"cluster", "seen", "train_examples", "test_examples"})
-            entry = {"client": client.name, **own, self.metric: None}
+            entry = {"client": client.name, **own, **dict.fromkeys(self._names)}
             if score := self.final.get(index):
-                entry |= {self.metric: score.metrics[self.metric], "steps": score.steps}
-                entry |= score.facts | score.model_dump(include={"model_sha256"}, exclude_none=True)
+                entry |= {name: score.metrics.get(name) for name in self._names}
+                entry |= {} if self._schema.regression else {"one_class": self._one_class(index)}
+                entry |= {"steps": score.steps, **score.facts}
+                entry |= score.model_dump(include={"model_sha256"}, exclude_none=True)
             entries.append(entry)
         return entries
 
     def write_metrics(self, folder: RunFolder) -> None:
-        names = (self.metric, "loss")
-        header = ("round", "client", "cluster", "seen", *names, "steps", "bytes", "seconds")
+        first, *later = self._names
+        names = (first, "rmse" if self._schema.regression else "loss")
+        later = [name for name in later if name not in names]
+        header = ("round", "client", "cluster", "seen", *names, "steps", "bytes", "seconds", *later)
         rows = (
-            (s.round, c.name, c.cluster, c.seen, *values, s.steps, s.bytes_moved, s.seconds)
+            (s.round, c.name, c.cluster, c.seen, *a, s.steps, s.bytes_moved, s.seconds, *b)
             for s in self._progress.scores
-            for c, values in [(self._roster[s.client], map(s.metrics.get, names))]
+            for c in [self._roster[s.client]]
+            for a, b in [(map(s.metrics.get, names), map(s.metrics.get, later))]
         )
         write_csv(folder.metrics, header, rows)
 
@@ -95,7 +154,7 @@ class Results:
 
 
 def _mean(values: Iterable[Any]) -> float | None:
-    listed = list(values)
+    listed = [value for value in values if value is not None]
     return fmean(listed) if listed else None
 
 

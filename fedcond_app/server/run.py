@@ -9,7 +9,7 @@ from typing import Any
 from flwr.app import Message, RecordDict
 
 from fedcond.errors import InputError, RunError
-from fedcond.partitions.schema import Description
+from fedcond.partitions.description import Description
 from fedcond.strategies.core.weights import Weights
 from fedcond_app.config.settings import RunSettings
 from fedcond_app.server.observers import Observer
@@ -36,6 +36,8 @@ class Run:
         self.folder, self.engine, self.observer = folder, engine, observer
         self.head = {"kind": settings.kind, "config": settings.as_config()}
         self.earlier = read_json(folder.result) if folder.result.exists() else {}
+        if self.earlier.get("config", {}).get("rounds") != getattr(settings, "rounds", None):
+            self.earlier = {}  # it goes on for more rounds
         shared = str(folder.path) if engine.shares_disk else ""
         token = read_json(folder.manifest)["token"]
         self.context = RoundContext(token=token, folder=shared, revision=settings.revision)

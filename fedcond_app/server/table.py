@@ -10,26 +10,50 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_ACCURACIES = {"mean": "accuracy", "worst": "worst_accuracy", "unseen": "unseen_accuracy"}
+from fedcond_app.server.display import MEASURES, Measure, bytes_moved, lead_of, missing_clients
+
+_HEADINGS = {"accuracy": "accuracy in %", "auroc": "AUROC, and accuracies in %", "mae": "MAE"}
+_BESIDE = {
+    "accuracy": {},
+    "auroc": {
+        "AUPRC": "auprc",
+        "balanced": "balanced_accuracy",
+        "accuracy": "accuracy",
+        "majority": "majority_accuracy",
+    },
+    "mae": {"own mean": "own_mean_mae", "RMSE": "rmse"},
+}
 
 
 def result_table(results: Mapping[str, Sequence[Mapping[str, Any]]], title: str = "") -> Table:
     """Show each method's results, with the standard deviation where there are several seeds."""
-    table = Table(title=Text(title or "accuracy in %"), box=box.SIMPLE_HEAD, title_justify="left")
+    lead = lead_of(run for runs in results.values() for run in runs)
+    done = {
+        m: [r["summary"] for r in runs if r["status"] == "completed"] for m, runs in results.items()
+    }
+    parts = {"mean": "", "worst": "worst_", "unseen": "unseen_"}
+    columns = {name: (prefix + lead.key, lead) for name, prefix in parts.items()}
+    columns |= {name: (key, MEASURES[key]) for name, key in _BESIDE[lead.key].items()}
+    costs = ("bytes", "seconds") if lead.key == "accuracy" else ()  # the others need the room
+    heading = Text(": ".join(filter(None, [title, _HEADINGS[lead.key]])))
+    table = Table(
+        title=heading, box=box.SIMPLE_HEAD, title_justify="left", collapse_padding=not costs
+    )
     table.add_column("method", overflow="fold")
-    for name in (*_ACCURACIES, "bytes", "seconds"):
+    for name in (*columns, *costs):
         table.add_column(name, justify="right", no_wrap=True)
-    for method, runs in results.items():
-        summaries = [run["summary"] for run in runs if run["status"] == "completed"]
+    for method, summaries in done.items():
         if not summaries:
-            table.add_row(Text(method), runs[0]["status"])
+            table.add_row(Text(method), results[method][0]["status"])
             continue
-        table.add_row(
-            Text(method),
-            *(_percent([summary[key] for summary in summaries]) for key in _ACCURACIES.values()),
-            filesize.decimal(round(fmean(s["bytes_up"] + s["bytes_down"] for s in summaries))),
-            f"{fmean(summary['seconds'] for summary in summaries):.1f}",
-        )
+        cells = [
+            _cell(measure, [summary.get(key) for summary in summaries], measure is lead)
+            for key, measure in columns.values()
+        ]
+        if costs:
+            cells.append(filesize.decimal(round(fmean(map(bytes_moved, summaries)))))
+            cells.append(f"{fmean(summary['seconds'] for summary in summaries):.1f}")
+        table.add_row(Text(method), *cells)
     gaps = {method: sum(map(missing_clients, runs)) for method, runs in results.items()}
     lost = {m: sum(run["status"] != "completed" for run in runs) for m, runs in results.items()}
     lines = [
@@ -40,18 +64,14 @@ def result_table(results: Mapping[str, Sequence[Mapping[str, Any]]], title: str 
     return table
 
 
-def missing_clients(result: Mapping[str, Any]) -> int:
-    return sum(client["accuracy"] is None for client in result.get("clients", ()))
-
-
 def as_text(table: Table) -> str:
     text = io.StringIO()
     Console(file=text, width=100, color_system=None).print(table)
     return text.getvalue().rstrip()
 
 
-def _percent(values: list[float | None]) -> str:
-    known = [100 * value for value in values if value is not None]
-    if not known:
+def _cell(measure: Measure, values: list[float | None], with_spread: bool) -> str:
+    if not (known := [value for value in values if value is not None]):
         return "-"
-    return f"{fmean(known):.1f}" + (f" ±{stdev(known):.1f}" if len(known) > 1 else "")
+    spread = stdev(known) if with_spread and len(known) > 1 else None
+    return measure.with_deviation(fmean(known), spread, gap="")

@@ -23,10 +23,11 @@ class Trackers:
     def log(self, results: Results) -> None:
         if not (self._board or self._mlflow):
             return
-        curve, metric = results.curve(), results.metric
+        curve = results.curve()
         points = [
             (f"{metric}/{tag}", point[key], point["round"])
             for point in curve[self._logged :]
+            for metric in results.followed
             for tag, key in (("training", metric), ("unseen", f"unseen_{metric}"))
             if point[key] is not None
         ]

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcond.errors import NoLabelsError
+from fedcond.errors import NoLabelsError, listing
 from fedcond.partitions.dataset import Array, Dataset, Samples
+from fedcond.partitions.names import loose_positions, readable
+from fedcond.partitions.pixels import full_range
 from fedcond.partitions.schema import Schema
 from fedcond.partitions.sources import images
+from fedcond.partitions.sources.decoding import read_images
 from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.sources.reading import read_source
 from fedcond_app.config.settings import DataSettings
@@ -18,44 +21,79 @@ from fedcond_app.data.loading import load_dataset, read_options
 def read_inputs(path: Path, settings: DataSettings, schema: Schema) -> tuple[list[str], Array]:
     """Return a name for each sample (its file, or its row from 1) and the samples."""
     options = replace(_options(settings, schema), labelled=False)
-    if schema.image_shape and path.exists():
-        if path.is_file() and images.is_image(path):
-            return [path.name], images.read_images([path], options)
-        if path.is_dir() and (files := list(images.image_files(path))):
-            names = [file.relative_to(path).as_posix() for file in files]
-            return names, images.read_images(files, options)
-    x = schema.inputs(_samples(read_source(str(path.absolute()), options)))
+    if schema.is_images and path.exists():
+        alone = path.is_file() and images.is_image(path)
+        if files := [path] if alone else list(images.image_files(path)) if path.is_dir() else []:
+            top = path.parent if alone else path
+            names = [readable(file.relative_to(top).as_posix()) for file in files]
+            return names, _inputs(
+                Samples(read_images(files, options), np.zeros(0), ()), schema, options
+            )
+    x = _inputs(_samples(read_source(str(path.absolute()), options)), schema, options)
     return [str(row + 1) for row in range(len(x))], x
 
 
 def read_reference(
-    path: Path, settings: DataSettings, schema: Schema
-) -> tuple[Array, Array | None]:
-    """Return a new site's samples, and their labels if it has any."""
+    path: Path, settings: DataSettings, schema: Schema, *, whole: bool = False
+) -> Samples | None:
+    """Return a site's samples, if they have labels. Its own tests count only if `whole`."""
     loose = path.is_dir() and {file.parent for file in images.image_files(path)} == {path}
+    if schema.is_images and (loose or images.is_image(path)):
+        return None
     try:
-        if schema.image_shape and (loose or images.is_image(path)):
-            raise NoLabelsError
         dataset = load_dataset(str(path.absolute()), settings, _options(settings, schema))
     except NoLabelsError:
-        return read_inputs(path, settings, schema)[1], None
+        return None
     samples = _samples(dataset)
-    if dataset.is_test is not None and not dataset.is_test.all():
+    if dataset.is_test is not None and not dataset.is_test.all() and not whole:
         samples = samples.take(np.flatnonzero(~dataset.is_test))
-    return schema.inputs(samples), schema.labels(samples)
+    return samples
+
+
+def _inputs(samples: Samples, schema: Schema, options: ReadOptions) -> Array:
+    """Say what is new to the model, and so is read in a way that may not be meant."""
+    x = schema.inputs(samples)
+    if schema.is_images and samples.x.dtype != np.uint8:
+        low, high = schema.pixel_range or full_range(samples.x)
+        if schema.pixel_range is None:
+            options.note(f"the model takes 8 bits, so it reads these from {low:g} to {high:g}")
+        elif samples.x.min() < low or samples.x.max() > high:
+            options.note(f"some pixels lie outside {low:g} to {high:g}, the range of training")
+    known = {feature.name: feature.categories for feature in schema.features}
+    for column in samples.columns:
+        if (own := column.categories) and (agreed := known.get(column.name)):
+            places = loose_positions(own, agreed)
+            if new := [name for name, place in zip(own, places, strict=True) if place < 0]:
+                options.note(f"column {column.name!r}: read the unknown {listing(new)} as gaps")
+    return x
 
 
 def _options(settings: DataSettings, schema: Schema) -> ReadOptions:
-    options = replace(read_options(settings), one_client=True)
-    if schema.image_shape:
-        height, width, channels = schema.image_shape
-        return replace(options, image_size=(height, width), image_channels=channels)
+    shape = schema.image_shape or ()
+    options = replace(
+        read_options(settings),
+        one_client=True,
+        regression=schema.regression,
+        signals=len(shape) == 2,
+    )
+    if schema.is_images:
+        height, width, channels = shape
+        return replace(
+            options,
+            image_size=(height, width),
+            image_channels=channels,
+            pixel_range=schema.pixel_range,
+        )
+    declared = tuple(f.name for f in schema.features if f.categories is not None)
     return replace(
         options,
         model_columns=tuple(feature.name for feature in schema.features),
-        categorical_columns=tuple(f.name for f in schema.features if f.categories is not None),
+        categorical_columns=declared,
+        exact_labels=len({name.casefold() for name in schema.classes}) < len(schema.classes),
     )
 
 
 def _samples(dataset: Dataset) -> Samples:
-    return Samples(dataset.x, dataset.y, dataset.classes, dataset.columns)
+    return Samples(
+        dataset.x, dataset.y, dataset.classes, dataset.columns, dataset.groups, dataset.order
+    )

@@ -1,27 +1,29 @@
 """A finished run's networks, read back from its folder."""
 
-import io
-import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from flwr.app import RecordDict
-from torch import Tensor, nn
+from torch import nn
 
 from fedcond.errors import InputError, suggestion
-from fedcond.partitions.dataset import Array
+from fedcond.partitions.dataset import Array, Samples
+from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.protocols import MemoryStore
 from fedcond.strategies.core.weights import Weights, to_record, without
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.conditioning import set_vector
+from fedcond_app.learning.decisions import misses, own_threshold
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import scaled
 from fedcond_app.learning.tensors import predict_logits
+from fedcond_app.serving.answers import Predictor, stored_misses
+from fedcond_app.serving.exports import as_onnx, as_program
 from fedcond_app.serving.inputs import read_inputs, read_reference
 from fedcond_app.storage.card import Card
 from fedcond_app.storage.checkpoints import Checkpoints
@@ -30,65 +32,54 @@ from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.storage.store import DiskStore
 from fedcond_app.transport.messages import allow_messages
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _NEW_SITE = 2**40  # a node id that no client of a run has
 _CHUNK = 4096
 
 
 @dataclass(frozen=True)
-class ClientModel:
+class ClientModel(Predictor):
     """One client's final model."""
 
     _setup: ModelSetup
     _module: nn.Module
     training_steps: int = 0  # what it cost a new site
     labelled: bool = True  # false for a new site that was served from its inputs alone
+    threshold: float | None = None
+    _misses_file: Path | None = None
+    _held_out: Callable[[], tuple["ClientModel", Weights]] | None = None  # a new site's
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self._setup.schema.classes
 
-    def probabilities(self, x: Array) -> Array:
-        """Take images as bytes (samples, height, width, channels), or rows in the agreed form."""
+    @property
+    def _form(self) -> tuple[Settings, Schema]:
+        return self._setup.settings, self._setup.schema
+
+    def predictions(self, x: Array) -> Array:
+        """Return each class's probability, or a quantity in its own units.
+
+        It takes images and signals with their channels last, or rows in the agreed form.
+        """
+        setup, x = self._setup, self._setup.schema.in_depth(x)
         with one_thread_each():
-            chunks = (self._setup.encode(x[at : at + _CHUNK]) for at in range(0, len(x), _CHUNK))
+            chunks = (setup.encode(x[at : at + _CHUNK]) for at in range(0, len(x), _CHUNK))
             logits = torch.cat([predict_logits(self._module, chunk) for chunk in chunks])
-        return self._setup.task.predictions(logits).numpy()
+        return setup.task.predictions(logits).numpy()
 
-    def predict(self, source: str | Path) -> "pd.DataFrame":
-        """Label a table, an `.npz` file, an image or a folder of images."""
-        import pandas as pd
-
-        names, x = read_inputs(Path(source), self._setup.settings, self._setup.schema)
-        chances = self.probabilities(x)
-        labels = [self.classes[best] for best in chances.argmax(axis=1)]
-        columns = {"input": names, "label": labels, "probability": chances.max(axis=1)}
-        each = {f"p({name})": chances[:, at] for at, name in enumerate(self.classes)}
-        return pd.DataFrame(columns | each)
+    def probabilities(self, x: Array) -> Array:
+        """Like `predictions`, for a model of classes."""
+        if not self.classes:
+            raise InputError("this model predicts a quantity: call predictions")
+        return self.predictions(x)
 
     def export(self, path: str | Path) -> None:
-        """Write a `torch.export` program from raw inputs to probabilities, with its schema."""
-        example = torch.tensor(self._setup.made_up_inputs(2))
-        program = torch.export.export(
-            _Whole(self._setup, self._module).eval(),
-            (example,),
-            dynamic_shapes=({0: torch.export.Dim("samples")},),
-        )
-        archive = io.BytesIO()
-        schema = json.dumps({"format": 1, **self._setup.schema.model_dump()})
-        torch.export.save(program, archive, extra_files={"schema.json": schema})
-        write_bytes(Path(path), archive.getvalue())
+        """Write it from raw inputs to predictions: as ONNX to `.onnx`, else by `torch.export`."""
+        write = as_onnx if Path(path).suffix == ".onnx" else as_program
+        write_bytes(Path(path), write(self._setup, self._module, self.threshold))
 
-
-class _Whole(nn.Module):
-    def __init__(self, setup: ModelSetup, model: nn.Module) -> None:
-        super().__init__()
-        self.encoder, self.model, self._task = setup.encoder, model, setup.task
-
-    def forward(self, raw: Tensor) -> Tensor:
-        return self._task.predictions(self.model(self.encoder(raw)))
+    def _calibrated(self) -> tuple[Predictor, Weights]:
+        return self._held_out() if self._held_out else (self, stored_misses(self._misses_file))
 
 
 class SavedNetwork:
@@ -116,17 +107,39 @@ class SavedNetwork:
         vector = None
         if self._setup.statistic:
             vector = scaled(read_arrays(statistic)["statistic"], self._card.scaling)
-        return self._model(read_arrays(file), vector)
+        model, calibration = (
+            self._model(read_arrays(file), vector),
+            self._folder.calibration(entry.index),
+        )
+        return replace(model, threshold=entry.threshold, _misses_file=calibration)
 
     def new_site(self, reference: str | Path) -> ClientModel:
         """Serve a site that never took part as the method serves an unseen client."""
         if not self._folder.weights.exists():
             raise InputError("a new site is served from the server's run folder, not from a site's")
-        setup = self._setup
-        x, y = read_reference(Path(reference), setup.settings, setup.schema)
-        if (model := self.serve(x, y)) is None:
-            raise InputError(f"found no labels in {reference}, which {setup.settings.method} needs")
+        settings, schema = self._setup.settings, self._setup.schema
+        if (samples := read_reference(Path(reference), settings, schema)) is None:
+            if model := self.serve(read_inputs(Path(reference), settings, schema)[1], None):
+                return model
+            raise InputError(f"found no labels in {reference}, which {settings.method} needs")
+        held_out = cache(partial(self._validated, samples))
+        model = held_out()[0] if settings.chooses_threshold else self._learned(samples)
+        return replace(model, _held_out=held_out)
+
+    def _learned(self, samples: Samples) -> ClientModel:
+        schema = self._setup.schema
+        model = self.serve(schema.inputs(samples), schema.labels(samples))
+        assert model is not None
         return model
+
+    def _validated(self, samples: Samples) -> tuple[ClientModel, Weights]:
+        """Serve a new site from a part of its samples, and judge the model on the rest."""
+        setup, schema = self._setup, self._setup.schema
+        kept, held = setup.set_aside(samples, "")
+        model, labels = self._learned(kept), setup.task.labels(schema.labels(held))
+        predicted = model.predictions(schema.inputs(held))
+        threshold = own_threshold(setup.settings, schema, (predicted, labels))
+        return replace(model, threshold=threshold), misses(predicted, labels)
 
     def serve(self, x: Array, y: Array | None) -> ClientModel | None:
         setup, agreed = self._setup, self._card.agreed
@@ -157,4 +170,8 @@ class SavedNetwork:
         module = self._setup.blueprint.for_work(self._setup.device)
         if vector is not None:
             set_vector(module, np.asarray(vector))
-        return ClientModel(self._setup, self._setup.predictor(module, weights).eval(), steps)
+        whole, given = (
+            self._setup.predictor(module, weights).eval(),
+            self._setup.threshold(module, None),
+        )
+        return ClientModel(self._setup, whole, steps, threshold=given)

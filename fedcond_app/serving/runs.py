@@ -33,7 +33,7 @@ def open_model(
             raise InputError("an ensemble serves a new site as it is, without --reference")
         from fedcond_app.serving.ensemble import EnsembleModel
 
-        return EnsembleModel(folder, card, settings, client or card.site)
+        return EnsembleModel.of(folder, card, settings, client or card.site)
     from fedcond_app.serving.network import SavedNetwork
 
     assert isinstance(settings, Settings)

@@ -21,6 +21,7 @@ class Scaling(BaseModel, frozen=True):
 class Entry(BaseModel):
     index: int
     model_sha256: str | None = None  # None: the server's model
+    threshold: float | None = None  # the probability from which it calls the positive class
 
 
 class Card(BaseModel):

@@ -10,7 +10,16 @@ from filelock import FileLock, Timeout
 
 from fedcond.errors import InputError
 from fedcond_app.config.plugins import current_name
-from fedcond_app.config.settings import EXECUTION_KEYS, Kind, RunSettings, as_stored, new_token
+from fedcond_app.config.settings import (
+    EXECUTION_KEYS,
+    SITE_COUNT_KEYS,
+    SITES,
+    Kind,
+    RunSettings,
+    Settings,
+    as_stored,
+    new_token,
+)
 from fedcond_app.storage.files import DamagedError, read_json, write_json
 
 _LOCK = ".lock"
@@ -23,6 +32,19 @@ def require_free(path: Path) -> None:
         raise InputError(f"{path} already holds a run: choose another --out, or --resume")
     if path.is_file() or (path.is_dir() and any(f.name[0] != "." for f in path.iterdir())):
         raise InputError(f"{path} is not an empty folder: choose another --out")
+
+
+def with_stored(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in what a resumed run is not told, from the settings that it began with."""
+    manifest = RunFolder(Path(values.get("out") or "").expanduser()).manifest
+    resumes = str(values.get("resume")).lower() == "true" and values.get("out")
+    if not (resumes and manifest.exists()):
+        return dict(values)
+    stored = as_stored(read_json(manifest)["settings"])
+    # Another machine may go on with it, so how it was carried out is not taken over.
+    anew = EXECUTION_KEYS - {"data-dir", "mlflow", "tensorboard"}
+    anew |= SITE_COUNT_KEYS if stored["dataset"] == SITES else set()
+    return {key: value for key, value in stored.items() if key not in anew} | dict(values)
 
 
 @contextmanager
@@ -64,6 +86,9 @@ class RunFolder:
     def statistic(self, index: int, task: int) -> Path:
         return self.client(index) / f"statistic-{task}.safetensors"
 
+    def calibration(self, index: int) -> Path:
+        return self.client(index) / "calibration.safetensors"
+
     def personal_model(self, sha256: str) -> Path:
         """Models go by their hash, so that clients with the same one share a file."""
         return self.path / "models" / f"{sha256}.safetensors"
@@ -87,6 +112,9 @@ class RunFolder:
             f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in settings.as_config().items()
             if key not in EXECUTION_KEYS | free
+            and not (
+                key == "rounds" and isinstance(settings, Settings) and settings.extends(before[key])
+            )
             and _spelled(value) not in map(_spelled, (before[key], decided[key]))
         ]
         if changes:
@@ -105,6 +133,10 @@ class RunFolder:
             if fresh:
                 manifest = {"token": new_token(), "settings": settings.as_config()}
                 write_json(self.manifest, manifest, durable=True)
+            elif isinstance(settings, Settings):
+                stored = read_json(self.manifest)["settings"]
+                if stored["rounds"] != settings.rounds:
+                    self.note({"settings": stored | {"rounds": settings.rounds}})
             try:
                 yield
             except InputError:

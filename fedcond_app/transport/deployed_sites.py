@@ -7,8 +7,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedcond.errors import InputError, RunError
+from fedcond.partitions.description import Description
 from fedcond.partitions.names import natural_order
-from fedcond.partitions.schema import Description
 from fedcond_app.config.settings import SITE_COUNT_KEYS, RunSettings
 from fedcond_app.transport.engine import Engine, introductions, read_description
 from fedcond_app.transport.messages import ClientMessage, RoundContext

@@ -9,7 +9,7 @@ from flwr.app import Message, RecordDict
 from pydantic import ValidationError
 
 from fedcond.errors import RunError
-from fedcond.partitions.schema import Description
+from fedcond.partitions.description import Description
 from fedcond_app.config.settings import RunSettings
 from fedcond_app.data.simulation import populate
 from fedcond_app.storage.run_folder import RunFolder
@@ -21,6 +21,7 @@ class Engine(ABC):
     joining_keys: ClassVar[frozenset[str]] = frozenset()  # settings that newcomers may change
     server_device: ClassVar[str | None] = "cpu"  # None: as the settings say
     facts: Mapping[str, Any] = {}  # what the scenario wants reported
+    notes: tuple[str, ...] = ()  # on reading the data, which only a simulation sees
 
     @abstractmethod
     def prepare(self, settings: RunSettings) -> RunSettings:
@@ -52,6 +53,7 @@ class Simulation(Engine):
     def prepare(self, settings: RunSettings) -> RunSettings:
         self._settings, self._population = populate(settings)
         self._count, self.facts = len(self._population.shares), self._population.facts
+        self.notes = self._population.dataset.notes
         return self._settings
 
     def meet(self, context: RoundContext) -> list[Description]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedcond.errors import InputError
-from fedcond.partitions.dataset import Array, Dataset
+from fedcond.partitions.dataset import Array, Dataset, rows_of
 from fedcond.partitions.population import Population, Share
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.splits import hold_out
@@ -33,9 +33,19 @@ class Request:
         return generator(self.seed, *purpose)
 
     def hold_out(
-        self, labels: Array, groups: Array | None, rng: np.random.Generator
+        self, dataset: Dataset, rows: Array, rng: np.random.Generator
     ) -> tuple[Array, Array]:
-        return hold_out(labels, groups, self.test_fraction, rng, balanced=self.revision > 1)
+        """Split some of a data set's rows into those to keep and those to hold out."""
+        groups, order = rows_of(dataset.groups, rows), rows_of(dataset.order, rows)
+        kept, held = hold_out(
+            dataset.y[rows],
+            groups,
+            self.test_fraction,
+            rng,
+            balanced=self.revision > 1,
+            order=order,
+        )
+        return rows[kept], rows[held]
 
     def unseen(self, clusters: int) -> int:
         return clusters if self.unseen_clients is None else self.unseen_clients
@@ -54,7 +64,7 @@ def pools(dataset: Dataset, request: Request) -> tuple[Array, Array]:
     """Return the shuffled training rows and the test rows, which never meet."""
     if dataset.is_test is None:
         rng = request.rng("test-split")
-        train, test = request.hold_out(dataset.y, dataset.groups, rng)
+        train, test = request.hold_out(dataset, np.arange(len(dataset.y)), rng)
     else:
         train, test = np.flatnonzero(~dataset.is_test), np.flatnonzero(dataset.is_test)
     return request.rng("deal").permutation(train), test

@@ -78,7 +78,7 @@ def _points(dataset: Dataset, request: Request, fitted: Array, kind: str, compon
 
 def _rows(dataset: Dataset, rows: Array, fitted: Array) -> Array:
     """Return pixels in [0, 1], or a table's standardised numbers and one-hot categories."""
-    if dataset.is_images:
+    if not dataset.is_table:
         return np.asarray(dataset.x[rows].reshape(len(rows), -1) / np.float32(255))
     parts = []
     for column, values, known in zip(

@@ -63,12 +63,10 @@ def _split(dataset: Dataset, request: Request, name: str, rows: Array) -> tuple[
     if dataset.is_test is not None and dataset.is_test[rows].any():
         train, test = rows[~dataset.is_test[rows]], rows[dataset.is_test[rows]]
     else:
-        groups = None if dataset.groups is None else dataset.groups[rows]
         try:
-            kept, held = request.hold_out(dataset.y[rows], groups, rng)
+            train, test = request.hold_out(dataset, rows, rng)
         except InputError as error:
             raise InputError(f"client {name!r}: {error}") from None
-        train, test = rows[kept], rows[held]
     if len(train) < FEWEST_TRAINING_SAMPLES:
         raise InputError(f"client {name!r} has {len(train)} training sample(s), and needs two")
     return (

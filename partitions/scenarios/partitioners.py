@@ -11,7 +11,7 @@ from fedcond.errors import InputError
 from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.population import Population
 from fedcond.partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Request, pools
-from fedcond.partitions.scenarios.skewed import with_matching_tests
+from fedcond.partitions.scenarios.skewed import with_any_tests, with_matching_tests
 
 
 def by_partitioner(
@@ -49,4 +49,5 @@ def by_partitioner(
         )
     if request.samples_per_client:
         parts = [request.rng("cap").permutation(p)[: request.samples_per_client] for p in parts]
-    return with_matching_tests(dataset, replace(request, clients=len(parts) - unseen), parts, test)
+    with_tests = with_any_tests if dataset.regression else with_matching_tests
+    return with_tests(dataset, replace(request, clients=len(parts) - unseen), parts, test)

@@ -45,10 +45,7 @@ def quantity(
     train, test, clients = _pools(dataset, request, min_size)
     weights = request.rng("quantity").dirichlet(np.full(clients, alpha))
     sizes = min_size + apportion(len(train) - clients * min_size, weights)
-    size = test_size(request, len(test), clients)
-    parts = np.split(train, np.cumsum(sizes)[:-1])
-    tests = [request.rng("test", c).choice(test, size, replace=False) for c in range(clients)]
-    return _population(dataset, request, parts, tests)
+    return with_any_tests(dataset, request, np.split(train, np.cumsum(sizes)[:-1]), test)
 
 
 def dominant(dataset: Dataset, request: Request, *, uniform: Fraction = 0.2) -> Population:
@@ -93,6 +90,14 @@ def apportion(total: int, weights: Array) -> Array:
     counts: Array = np.floor(exact).astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: total - counts.sum()]] += 1
     return counts
+
+
+def with_any_tests(
+    dataset: Dataset, request: Request, parts: list[Array], test: Array
+) -> Population:
+    size = test_size(request, len(test), len(parts))
+    tests = [request.rng("test", c).choice(test, size, replace=False) for c in range(len(parts))]
+    return _population(dataset, request, parts, tests)
 
 
 def with_matching_tests(

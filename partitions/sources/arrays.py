@@ -1,6 +1,5 @@
-"""Data sets held as arrays: `.npz` files and folders of IDX files."""
+"""Data sets held as arrays, as in `.npz` files."""
 
-import gzip
 import math
 import zipfile
 import zlib
@@ -13,67 +12,54 @@ import numpy as np
 from fedcond.errors import InputError, NoLabelsError, listing
 from fedcond.partitions.dataset import Array, Column, Dataset
 from fedcond.partitions.names import encode_names
-from fedcond.partitions.sources.limits import require_within_memory_limit
+from fedcond.partitions.sources.limits import (
+    MOST_CLASSES,
+    MOST_COLUMNS,
+    require_at_most,
+    require_within_memory_limit,
+)
+from fedcond.partitions.sources.options import ReadOptions
 
-_IDX_PARTS = {
-    "x_train": (("train",), "images"),
-    "y_train": (("train",), "labels"),
-    "x_test": (("t10k", "test"), "images"),
-    "y_test": (("t10k", "test"), "labels"),
-}
+_SIGNAL_LENGTH = 4  # times its channels, at least
 
 
-def read_npz(path: Path, *, labelled: bool = True) -> Dataset:
+def read_npz(path: Path, options: ReadOptions) -> Dataset:
     try:
         with zipfile.ZipFile(path) as archive:
-            require_within_memory_limit(sum(item.file_size for item in archive.infolist()), path)
+            require_within_memory_limit(_size_when_read(archive, path), path)
         with np.load(path, allow_pickle=False) as stored:
             arrays = {name: stored[name] for name in stored.files}
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is not a readable .npz file without pickle: {error}") from None
-    if not labelled:
+    if not options.labelled:
         x = arrays.get("x", arrays.get("x_test"))
         if x is None and len(arrays) != 1:
             raise InputError(f"{path} needs an array named x; it has {listing(arrays)}")
         x = next(iter(arrays.values())) if x is None else x
         arrays = {"x": x, "y": np.zeros(x.shape[:1], dtype=int)}
-    return from_arrays(arrays, path)
+        options = replace(options, regression=False)
+    return from_arrays(arrays, path, options)
 
 
-def holds_idx(folder: Path) -> bool:
-    return any(folder.glob("*images*idx3*"))
+def _size_when_read(archive: zipfile.ZipFile, path: Path) -> int:
+    """Go by the arrays' headers, since a table's bytes become floats."""
+    size, npy = 0, np.lib.format
+    for item in (item for item in archive.infolist() if item.filename.endswith(".npy")):
+        with archive.open(item) as file:
+            old = npy.read_magic(file) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+                file
+            )
+        each = 8 if len(shape) <= 2 else 1 if dtype == np.uint8 else 4
+        size += math.prod(shape) * max(each, dtype.itemsize)
+        if len(shape) == 2 and Path(item.filename).stem in ("x", "x_train"):
+            require_at_most(shape[1], MOST_COLUMNS, "columns", path)
+    return max(size, sum(item.file_size for item in archive.infolist()))
 
 
-def read_idx_folder(folder: Path) -> Dataset:
-    arrays = {}
-    for key, (splits, kind) in _IDX_PARTS.items():
-        found = {file for split in splits for file in folder.glob(f"*{split}-{kind}*idx*")}
-        files = sorted(file for file in found if file.is_file())
-        if len({file.name.removesuffix(".gz") for file in files}) > 1:
-            raise InputError(f"{folder} holds several data sets: {listing(f.name for f in files)}")
-        if files:
-            arrays[key] = _read_idx(files[0])
-        elif key.endswith("train"):
-            raise InputError(f"{folder} has no IDX file named like train-{kind}-idx*-ubyte")
-    return from_arrays(arrays, folder)
-
-
-def _read_idx(path: Path) -> Array:
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-            magic = file.read(4)
-            if len(magic) < 4 or magic[:3] != b"\x00\x00\x08":
-                raise ValueError("it does not start like an IDX file of bytes")
-            shape = [int.from_bytes(file.read(4), "big") for _ in range(magic[3])]
-            require_within_memory_limit(math.prod(shape), path)
-            return np.frombuffer(file.read(), dtype=np.uint8).reshape(shape)
-    except (OSError, ValueError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
-
-
-def from_arrays(arrays: Mapping[str, Array], source: object) -> Dataset:
+def from_arrays(arrays: Mapping[str, Array], source: object, options: ReadOptions) -> Dataset:
     """Build a data set from `x` and `y`, or from `x_train`, `y_train`, `x_test` and `y_test`."""
     suffixes = [suffix for suffix in ("_train", "_test") if f"x{suffix}" in arrays]
     suffixes = suffixes if "x_train" in arrays else [""]
@@ -93,50 +79,104 @@ def from_arrays(arrays: Mapping[str, Array], source: object) -> Dataset:
             raise InputError(f"{source}: {name}_train and {name}_test differ in shape")
         return np.concatenate(parts)
 
-    x = _as_samples(joined("x"), source)
-    y, classes = _as_labels(joined("y"), arrays.get("class_names"), source)
-    dataset = Dataset(x, y, classes)
+    x = _as_samples(joined("x"), source, options)
+    dataset = Dataset(x, *_labels(joined("y"), arrays.get("class_names"), source, options))
     if x.ndim == 2:
         dataset = replace(dataset, columns=tuple(Column(str(n + 1)) for n in range(x.shape[1])))
     if len(suffixes) == 2:
         dataset = replace(dataset, is_test=np.arange(len(x)) >= sizes[0])
     if f"client{suffixes[0]}" in arrays:
-        owners, names = encode_names(joined("client"))
-        dataset = replace(dataset, owners=owners, owner_names=names)
+        owners, owner_names = encode_names(joined("client"))
+        dataset = replace(dataset, owners=owners, owner_names=owner_names)
+    if options.order_column and options.labelled:
+        if f"{options.order_column}{suffixes[0]}" not in arrays:
+            raise InputError(f"{source} has no array {options.order_column} (order-column)")
+        dataset = replace(dataset, order=_as_times(joined(options.order_column), source))
     if f"group{suffixes[0]}" in arrays:
         dataset = replace(dataset, groups=encode_names(joined("group"))[0])
-    if "fine_to_coarse" in arrays:
-        coarse, names = _as_labels(
-            arrays["fine_to_coarse"], arrays.get("coarse_class_names"), source
-        )
-        if len(coarse) != len(classes):
-            raise InputError(f"{source}: fine_to_coarse does not have one entry for each class")
-        dataset = replace(dataset, superclass_of=tuple(coarse.tolist()), superclasses=names)
-    return dataset
+    return _with_superclasses(dataset, arrays, source) if "fine_to_coarse" in arrays else dataset
 
 
-def _as_samples(x: Array, source: object) -> Array:
-    if x.dtype.kind not in "biuf" or x.ndim not in (2, 3, 4) or 0 in x.shape:
-        raise InputError(f"{source}: x must be rows or images of numbers, not {x.dtype} {x.shape}")
-    if x.ndim == 2:
+def _with_superclasses(dataset: Dataset, arrays: Mapping[str, Array], source: object) -> Dataset:
+    coarse, names = _as_classes(arrays["fine_to_coarse"], arrays.get("coarse_class_names"), source)
+    if len(coarse) != len(dataset.classes):
+        raise InputError(f"{source}: fine_to_coarse does not have one entry for each class")
+    return replace(dataset, superclass_of=tuple(coarse.tolist()), superclasses=names)
+
+
+def _as_times(order: Array, source: object) -> Array:
+    if order.dtype.kind not in "iufM" or order.ndim != 1 or np.isnan(order).any():
+        raise InputError(f"{source}: order-column must hold a number or a date for each sample")
+    return (order.astype("M8[us]") if order.dtype.kind == "M" else order).astype(np.float64)
+
+
+def _as_samples(x: Array, source: object, options: ReadOptions) -> Array:
+    """Return rows of floats, or else arrays with their channels last."""
+    if x.dtype.kind not in "biuf" or 0 in x.shape:
+        raise InputError(f"{source}: x must hold numbers, not {x.dtype} {x.shape}")
+    signals = _are_signals(x, source, options)
+    if x.ndim <= 2 and not signals:
         if np.isinf(x).any():
             raise InputError(f"{source}: x holds infinite values")
-        return x.astype(np.float64)
-    if x.ndim == 3:
+        return x.astype(np.float64).reshape(len(x), -1)
+    if x.ndim == 3 - signals:
         x = x[..., None]
-    elif x.shape[1] <= 4 < x.shape[3]:
-        x = x.transpose(0, 2, 3, 1)
-    if x.dtype == np.uint8:
+    elif x.shape[1] < x.shape[2] if signals else x.shape[1] <= 4 < x.shape[-1]:
+        x = np.moveaxis(x, 1, -1)
+    if x.ndim == 4 and x.dtype == np.uint8:
         return np.ascontiguousarray(x)
+    if x.ndim == 4 and options.revision == 1:
+        return _as_bytes_of_revision_1(x, source)
+    with np.errstate(over="ignore"):
+        x = np.ascontiguousarray(x, dtype=np.float32)
+    if not np.isfinite(x).all():
+        raise InputError(f"{source}: x holds NaN or infinity, and only a table may have gaps")
+    return x
+
+
+def _are_signals(x: Array, source: object, options: ReadOptions) -> bool:
+    if options.signals and x.ndim not in (2, 3):
+        raise InputError(f"{source}: signals have one or two axes each, but x has shape {x.shape}")
+    if options.signals is not None:
+        return options.signals
+    if x.ndim != 3 or x.dtype == np.uint8 or options.revision == 1:
+        return False
+    channels, length = sorted(x.shape[1:])
+    if is_long := length >= _SIGNAL_LENGTH * channels:
+        options.note(
+            f"{source}: read x as signals of {channels} channel(s) and {length} steps; "
+            "set signals=no if they are images"
+        )
+    return bool(is_long)
+
+
+def _as_bytes_of_revision_1(x: Array, source: object) -> Array:
     low, high = x.min(), x.max()
     if not (low >= 0 and high <= 255):
         raise InputError(f"{source}: pixels must lie in 0 to 1 or 0 to 255, not {low} to {high}")
     return np.ascontiguousarray(np.rint(x * (255.0 if high <= 1 else 1.0)), dtype=np.uint8)
 
 
-def _as_labels(y: Array, names: Array | None, source: object) -> tuple[Array, tuple[str, ...]]:
+def _labels(
+    y: Array, names: Array | None, source: object, options: ReadOptions
+) -> tuple[Array, tuple[str, ...]]:
     if y.size != len(y):
         raise InputError(f"{source}: y must hold one label for each sample, not shape {y.shape}")
+    if not (options.regression or (names is None and _are_quantities(y, options))):
+        return _as_classes(y, names, source)
+    if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
+        raise InputError(f"{source}: y must hold numbers, without NaN")
+    return y.reshape(-1).astype(np.float64), ()
+
+
+def _are_quantities(y: Array, options: ReadOptions) -> bool:
+    if options.regression is not None or y.dtype.kind not in "iuf":
+        return False
+    fractions = y.dtype.kind == "f" and bool((y != np.rint(y)).any())
+    return options.prefers_quantities or fractions or len(np.unique(y)) > MOST_CLASSES
+
+
+def _as_classes(y: Array, names: Array | None, source: object) -> tuple[Array, tuple[str, ...]]:
     y = y.reshape(-1)
     if y.dtype.kind == "f":
         if not (np.isfinite(y) & (y == np.rint(y))).all():

@@ -1,5 +1,6 @@
 """Hugging Face data sets, from the hub or from a folder."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ import numpy as np
 from fedcond.errors import InputError, listing
 from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.names import encode_names
-from fedcond.partitions.sources import images
-from fedcond.partitions.sources.limits import require_within_memory_limit
+from fedcond.partitions.sources.arrays import from_arrays
+from fedcond.partitions.sources.decoding import decode
 from fedcond.partitions.sources.listing import is_test_split
 from fedcond.partitions.sources.options import ReadOptions
 
@@ -42,6 +43,8 @@ def read_hub(name: str, options: ReadOptions) -> Dataset:
         raise InputError(f"hf:{name}: set label-column to one of {listing(frame.columns)}")
     is_test = np.repeat([bool(is_test_split(s)) for s in splits], list(map(len, splits.values())))
     labelled = frame[label].notna().to_numpy()  # hidden test labels are -1
+    if not labelled.all():
+        options.note(f"hf:{name}: left out {(~labelled).sum()} row(s) without a label")
     frame, is_test = frame[labelled], is_test[labelled]
     options = replace(options, label_column=label)
     if pictures:
@@ -51,7 +54,7 @@ def read_hub(name: str, options: ReadOptions) -> Dataset:
         from fedcond.partitions.tables.sheet import from_frame
         from fedcond.partitions.tables.table import from_sheet
 
-        dataset = from_sheet(from_frame(frame, f"hf:{name}"), options)
+        dataset = from_sheet(from_frame(frame, f"hf:{name}", options), options)
     whole_split = is_test.any() and not is_test.all() and len(is_test) == len(dataset.y)
     return replace(dataset, is_test=is_test) if whole_split else dataset
 
@@ -59,13 +62,10 @@ def read_hub(name: str, options: ReadOptions) -> Dataset:
 def _from_images(
     column: Any, frame: Any, classes: list[str] | None, options: ReadOptions
 ) -> Dataset:
-    def decoded() -> Any:
-        return (next(iter(row.values())) for row in column)
+    def opened(row: int) -> Any:
+        return nullcontext(next(iter(column[row].values())))
 
-    headers = {(image.height, image.width, images.is_grey(image)) for image in decoded()}
-    size, channels = images.common_form(headers, options)
-    require_within_memory_limit(len(frame) * size[0] * size[1] * channels, "these images")
-    x = np.stack([images.to_pixels(image, size, channels) for image in decoded()])
+    x = decode(range(len(frame)), opened, options)
 
     def coded(name: str) -> tuple[Any, tuple[str, ...]]:
         if name not in frame:
@@ -76,6 +76,14 @@ def _from_images(
     if classes:
         y, names = np.array([classes.index(name) for name in names])[y], tuple(classes)
     dataset = Dataset(x, y, names)
+    if options.regression or options.order_column:
+        arrays = {str(name): frame[name].to_numpy() for name in frame.columns}
+        own = {"x": x, "y": arrays[options.label_column] if options.regression else y}
+        own |= {name: array for name, array in arrays.items() if name == options.order_column}
+        read = from_arrays(
+            own, "the data set", replace(options, regression=bool(options.regression))
+        )
+        dataset = read if options.regression else replace(dataset, order=read.order)
     if options.client_column:
         owners, owner_names = coded(options.client_column)
         dataset = replace(dataset, owners=owners, owner_names=owner_names)

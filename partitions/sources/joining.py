@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fedcond.errors import InputError, listing
-from fedcond.partitions.dataset import Array, Column, Dataset
-from fedcond.partitions.names import loose_positions, merge_names, natural_order, recode
+from fedcond.partitions.dataset import Array, Column, Dataset, form_of
+from fedcond.partitions.names import loose_positions, merge_names, natural_order, only_marks, recode
+from fedcond.partitions.pixels import full_range, stretched, widest
 from fedcond.partitions.sources.limits import require_within_memory_limit
 
 
@@ -25,15 +26,14 @@ def join(parts: Mapping[str, Dataset]) -> Dataset:
     require_within_memory_limit(sum(part.x.nbytes for part in sets), "the data")
     first_name, first = next(iter(parts.items()))
     for name, part in parts.items():
-        if part.is_images != first.is_images or (part.is_images and _form(part) != _form(first)):
+        if _form(part) != _form(first):
             raise InputError(f"{name} holds {_form(part)}, but {first_name} {_form(first)}")
-    if first.is_images:
-        x, columns = np.concatenate([part.x for part in sets]), first.columns
-    else:
-        x, columns = _join_tables(parts)
+    x, columns = _join_tables(parts) if first.is_table else (_join_arrays(sets), first.columns)
     classes = merge_names([part.classes for part in sets])
     y = [loose_positions(p.classes, classes)[p.y] if classes else p.y for p in sets]
     joined = Dataset(x, np.concatenate(y), classes, columns)
+    if first.order is not None:
+        joined = replace(joined, order=np.concatenate([np.asarray(part.order) for part in sets]))
     if any(part.is_test is not None for part in sets):
         masks = [np.zeros(len(p.y), bool) if p.is_test is None else p.is_test for p in sets]
         joined = replace(joined, is_test=np.concatenate(masks))
@@ -88,9 +88,14 @@ def _spelling(value: object) -> str:
 
 
 def _form(dataset: Dataset) -> str:
-    return (
-        f"images of {'x'.join(map(str, dataset.x.shape[1:]))}" if dataset.is_images else "a table"
-    )
+    return form_of(dataset.x.shape[1:])
+
+
+def _join_arrays(sets: list[Dataset]) -> Array:
+    """Bytes that stand beside deeper images are spread over the range of those."""
+    deep = [part.x for part in sets if part.x.dtype != np.uint8]
+    span = widest(map(full_range, deep)) if len(deep) < len(sets) else None
+    return np.concatenate([stretched(part.x, span) if span else part.x for part in sets])
 
 
 def _join_tables(parts: Mapping[str, Dataset]) -> tuple[Array, tuple[Column, ...]]:
@@ -117,9 +122,14 @@ def _join_column(
     name: str, holders: list[str], values: list[Array], kinds: Sequence[tuple[str, ...] | None]
 ) -> Column:
     """Give every part's codes one meaning, in place."""
-    if all(kind is None for kind in kinds):
+    numeric = [own for own, kind in zip(values, kinds, strict=True) if kind is None]
+    categories = natural_order(name for kind in kinds for name in kind or ())
+    has_numbers = not all(np.isnan(own).all() for own in numeric)
+    if len(numeric) == len(kinds) or (has_numbers and only_marks(categories)):
+        for own, kind in zip(values, kinds, strict=True):
+            if kind is not None:
+                own[:] = np.nan
         return Column(name)
-    categories = merge_names([kind or () for kind in kinds])
     for holder, own, kind in zip(holders, values, kinds, strict=True):
         if kind is not None:
             own[:] = recode(own, loose_positions(kind, categories))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fedcond.partitions.names import natural_order
 
+WORKBOOKS = (".xlsx", ".xlsm")
 _STRAY_STARTS = (".", "~$", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE")
 _SPLITS = {
     **dict.fromkeys(("train", "training", "val", "valid", "validation"), False),

@@ -1,27 +1,18 @@
 """Data sets that go by a name: embedded, generated, supplied as files, or downloaded."""
 
-import contextlib
-import io
-import socket
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fedcond.errors import InputError
 from fedcond.partitions.dataset import Column, Dataset
+from fedcond.partitions.pixels import as_bytes
 from fedcond.partitions.randomness import generator
-from fedcond.partitions.sources.arrays import from_arrays, holds_idx, read_idx_folder, read_npz
+from fedcond.partitions.sources.arrays import from_arrays
+from fedcond.partitions.sources.downloads import TORCHVISION, fetch
+from fedcond.partitions.sources.options import ReadOptions
 
-_TORCHVISION = {
-    "mnist": "MNIST",
-    "fashion-mnist": "FashionMNIST",
-    "emnist": "EMNIST",
-    "cifar10": "CIFAR10",
-    "cifar100": "CIFAR100",
-}
-NAMES = ("digits", "fedcal", *_TORCHVISION)
+NAMES = ("digits", "fedcal", *TORCHVISION)
 
 _FASHION_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
 _CIFAR100_FAMILIES = {
@@ -46,15 +37,14 @@ _CIFAR100_FAMILIES = {
     "vehicles_1": "bicycle bus motorcycle pickup_truck train",
     "vehicles_2": "lawn_mower rocket streetcar tank tractor",
 }
-_DOWNLOAD_PATIENCE_SECONDS = 30
 
 
-def read_named(name: str, data_dir: Path, seed: int) -> Dataset:
+def read_named(name: str, data_dir: Path, seed: int, revision: int = 2) -> Dataset:
     if name == "digits":
         return _digits()
     if name == "fedcal":
         return _fedcal(seed)
-    dataset = _supplied(name, data_dir) or _through_torchvision(name, data_dir)
+    dataset = fetch(name, data_dir, ReadOptions(regression=False, revision=revision))
     if name == "fashion-mnist" and len(dataset.classes) == 10:
         return replace(dataset, classes=tuple(_FASHION_CLASSES.split(",")))
     return with_cifar100_superclasses(dataset) if name == "cifar100" else dataset
@@ -77,7 +67,8 @@ def _digits() -> Dataset:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    return from_arrays({"x": digits.images / 16, "y": digits.target}, "digits")
+    pixels = as_bytes(digits.images, (0, 16))
+    return from_arrays({"x": pixels, "y": digits.target}, "digits", ReadOptions())
 
 
 def _fedcal(seed: int) -> Dataset:
@@ -96,45 +87,3 @@ def _fedcal(seed: int) -> Dataset:
         owners=owners,
         owner_names=tuple(map(str, range(clients))),
     )
-
-
-def _supplied(name: str, data_dir: Path) -> Dataset | None:
-    if (file := data_dir / f"{name}.npz").is_file():
-        return read_npz(file)
-    folders = [data_dir / name]
-    if name in ("mnist", "fashion-mnist"):
-        folders.append(data_dir / _TORCHVISION[name] / "raw")
-    return next((read_idx_folder(folder) for folder in folders if holds_idx(folder)), None)
-
-
-def _through_torchvision(name: str, data_dir: Path) -> Dataset:
-    import torchvision
-
-    kind = getattr(torchvision.datasets, _TORCHVISION[name])
-    options: dict[str, Any] = {"split": "byclass"} if name == "emnist" else {}
-    patience = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_DOWNLOAD_PATIENCE_SECONDS)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            train, test = (
-                kind(str(data_dir), train=split, download=True, **options)
-                for split in (True, False)
-            )
-    except (OSError, RuntimeError) as error:
-        reason = str(error).strip().splitlines()[-1]
-        raise InputError(
-            f"could not download {name} ({reason}). Supply it as {data_dir / name}.npz or as IDX "
-            f"files in {data_dir / name}, set data-dir to a folder that has it, "
-            "or set dataset to the path of your copy"
-        ) from None
-    finally:
-        socket.setdefaulttimeout(patience)
-    arrays = {}
-    for split, part in (("train", train), ("test", test)):
-        images = np.asarray(part.data)
-        # EMNIST stores its images transposed.
-        arrays[f"x_{split}"] = images.swapaxes(1, 2) if name == "emnist" else images
-        arrays[f"y_{split}"] = np.asarray(part.targets)
-    if name != "mnist":  # whose classes torchvision calls "0 - zero" and so on
-        arrays["class_names"] = np.asarray(train.classes)
-    return from_arrays(arrays, name)

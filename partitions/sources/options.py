@@ -1,6 +1,12 @@
 """What the user has said about their files. None means that the reader must find out."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field
+
+from fedcond.partitions.names import readable
+from fedcond.partitions.pixels import Range
+
+_MOST_SAID = 20
 
 
 @dataclass(frozen=True)
@@ -8,15 +14,38 @@ class ReadOptions:
     label_column: str = ""
     client_column: str = ""
     group_column: str = ""
+    order_column: str = ""
     ignore_columns: tuple[str, ...] = ()
     categorical_columns: tuple[str, ...] = ()
     missing_values: tuple[str, ...] = ()
     header: bool | None = None
     decimal: str | None = None
     encoding: str | None = None
+    sheet: str = ""
+    bounds: bool = False  # whether `<0.01` is read as 0.01
     image_size: tuple[int, int] | None = None  # height, width
     image_channels: int | None = None
-    numeric_label: bool = False  # the label is a quantity, not a class
+    pixel_range: Range | None = None  # a trained model's
+    signals: bool | None = None  # whether an array's samples run along one axis
+    regression: bool | None = None  # whether the label is a quantity, not a class
+    prefers_quantities: bool = False  # where that is open, any label of numbers is one
     one_client: bool = False  # all that is read belongs to one site
     labelled: bool = True
     model_columns: tuple[str, ...] = ()  # a trained model's columns: read these and no others
+    exact_labels: bool = False  # whether some of its classes differ in letter case alone
+    revision: int = 2  # 1 reads as the first release did
+    # What was dropped, merged or passed over. Copies of the options share it.
+    notes: dict[str, None] = field(default_factory=dict, compare=False)
+
+    @property
+    def keeps_empty_rows(self) -> bool:
+        """Each row of a file to predict has its place in the output."""
+        return not self.labelled and self.revision > 1
+
+    def note(self, text: str) -> None:
+        if (text := readable(text)) in self.notes:
+            return
+        self.notes[text] = None
+        if len(self.notes) <= _MOST_SAID + 1:
+            said = text if len(self.notes) <= _MOST_SAID else "the run's schema has further notes"
+            logging.getLogger("fedcond").warning("warning: %s", said)

@@ -7,12 +7,13 @@ import numpy as np
 
 from fedcond.errors import InputError, listing, suggestion
 from fedcond.partitions.dataset import Dataset
-from fedcond.partitions.names import encode_names
+from fedcond.partitions.names import encode_names, readable
 from fedcond.partitions.sources import images
-from fedcond.partitions.sources.arrays import holds_idx, read_idx_folder, read_npz
+from fedcond.partitions.sources.arrays import read_npz
+from fedcond.partitions.sources.idx import holds_idx, read_idx_folder
 from fedcond.partitions.sources.joining import join, join_clients
 from fedcond.partitions.sources.limits import MOST_CLASSES
-from fedcond.partitions.sources.listing import is_test_split, visible
+from fedcond.partitions.sources.listing import WORKBOOKS, is_test_split, visible
 from fedcond.partitions.sources.named import NAMES
 from fedcond.partitions.sources.options import ReadOptions
 
@@ -42,7 +43,7 @@ def read_source(source: str, options: ReadOptions) -> Dataset:
 
 def require_classes(dataset: Dataset, source: str) -> None:
     count = len(dataset.classes)
-    if count < 2:
+    if count < 2 and not dataset.regression:
         raise InputError(f"{source} has only the class {listing(dataset.classes)}")
     if count > MOST_CLASSES:
         raise InputError(f"{source} has {count} classes, over the limit of {MOST_CLASSES}")
@@ -50,7 +51,7 @@ def require_classes(dataset: Dataset, source: str) -> None:
 
 def _read_file(path: Path, options: ReadOptions) -> Dataset:
     if path.suffix.lower() == ".npz":
-        return read_npz(path, labelled=options.labelled)
+        return read_npz(path, options)
     if images.is_image(path):
         raise InputError(f"{path} is one image; give a folder with a folder for each class")
     from fedcond.partitions.tables.table import read_table  # imports pandas
@@ -60,24 +61,69 @@ def _read_file(path: Path, options: ReadOptions) -> Dataset:
 
 def _read_folder(folder: Path, options: ReadOptions) -> Dataset:
     if holds_idx(folder):
-        return read_idx_folder(folder)
+        return read_idx_folder(folder, options)
     if images.holds_classes(folder):
         return images.read_image_folder(folder, options)
-    files = data_files(folder)
+    if files := _named_files(folder, options):
+        parts = _read_alike(files, options)
+        splits = [is_test_split(name) for name in parts]
+        if len(parts) > 1 and None not in splits:
+            tests = np.repeat(np.array(splits, dtype=bool), [len(p.y) for p in parts.values()])
+            return replace(_join_rows(parts), is_test=tests if tests.any() else None)
+    else:
+        parts = _read_split_folders(folder, options)
+    if len(parts) == 1:
+        return next(iter(parts.values()))
+    return _join_rows(parts) if options.client_column or options.one_client else join_clients(parts)
+
+
+def _read_split_folders(folder: Path, options: ReadOptions) -> dict[str, Dataset]:
+    """Read `train/NAME.csv` and `test/NAME.csv` as the two parts of NAME."""
+    splits = [
+        sub for sub in visible(folder) if sub.is_dir() and is_test_split(sub.name) is not None
+    ]
+    files = {
+        f"{split.name}/{name}": file
+        for split in splits
+        for name, file in _named_files(split, options).items()
+    }
     if not files:
         raise InputError(f"{folder} holds no folders of images, tables, .npz or IDX files")
-    names = [file.stem for file in files]
+    _note_passed_over(folder, splits, options)
+    by_name: dict[str, dict[str, Dataset]] = {}
+    for key, part in _read_alike(files, options).items():
+        split, name = key.split("/")
+        tests = np.full(len(part.y), is_test_split(split))
+        own = by_name.setdefault(name if len(files) > len(splits) else "", {})
+        own[key] = replace(part, is_test=tests if tests.any() else None)
+    return {name: _join_rows(parts) for name, parts in by_name.items()}
+
+
+def _named_files(folder: Path, options: ReadOptions) -> dict[str, Path]:
+    files = data_files(folder, options.revision)
+    names = [readable(file.stem) for file in files]
     if len(set(names)) < len(names):
         twice = max(names, key=names.count)
         raise InputError(f"{folder} holds several files named {twice}: keep one for each client")
-    if len(files) == 1:
-        return _read_file(files[0], options)
-    parts = {file.stem: _read_file(file, options) for file in files}
-    splits = [is_test_split(name) for name in parts]
-    if None not in splits:
-        tests = np.repeat(np.array(splits, dtype=bool), [len(p.y) for p in parts.values()])
-        return replace(_join_rows(parts), is_test=tests if tests.any() else None)
-    return _join_rows(parts) if options.client_column or options.one_client else join_clients(parts)
+    if files:
+        _note_passed_over(folder, files, options)
+    return dict(zip(names, files, strict=True))
+
+
+def _note_passed_over(folder: Path, read: list[Path], options: ReadOptions) -> None:
+    if passed := sorted(entry.name for entry in set(visible(folder)) - set(read)):
+        options.note(f"{folder}: passed over {listing(passed)}")
+
+
+def _read_alike(files: dict[str, Path], options: ReadOptions) -> dict[str, Dataset]:
+    """Labels are quantities in every file or in none."""
+    parts = {name: _read_file(file, options) for name, file in files.items()}
+    classes = {name for part in parts.values() for name in part.classes}
+    countless = len(classes) > MOST_CLASSES and all(name.lstrip("-").isdigit() for name in classes)
+    if options.regression is None and (countless or any(p.regression for p in parts.values())):
+        again = replace(options, regression=True)
+        parts |= {name: _read_file(files[name], again) for name, p in parts.items() if p.classes}
+    return parts
 
 
 def _join_rows(parts: dict[str, Dataset]) -> Dataset:
@@ -90,7 +136,11 @@ def _join_rows(parts: dict[str, Dataset]) -> Dataset:
     return replace(joined, owners=owners, owner_names=names)
 
 
-def data_files(folder: Path) -> list[Path]:
+def data_files(folder: Path, revision: int) -> list[Path]:
+    """A workbook gives way to a table of the same name, which is likely its export."""
     files = [f for f in visible(folder) if f.is_file() and f.stem.casefold() not in _NOTES]
     likely = [file for file in files if file.suffix.lower() in (*_TABLES, ".npz")]
+    taken = {file.stem for file in likely}
+    if revision > 1:
+        likely += [f for f in files if f.suffix.lower() in WORKBOOKS and f.stem not in taken]
     return likely or [file for file in files if file.suffix.lower() in _PLAIN_TEXT]

@@ -3,25 +3,33 @@
 import re
 from collections.abc import Iterable
 
-from fedcond.partitions.names import composed
+from fedcond.partitions.names import MARKS, composed
 
 # Marks that mean no value even as a label. The others may be a class, such as "none".
 BLANK_LABELS = frozenset({"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"})
-BLANKS = BLANK_LABELS | {
-    *("none", "-", "--", "\u2013", "\u2014", ".", "n.a.", "\\n", "missing"),
-    *("#null!", "#div/0!", "#value!", "#num!", "#ref!", "#nv"),
+BLANK_WORDS = BLANK_LABELS | {
+    "n.a.",
+    "\\n",
+    "#null!",
+    "#div/0!",
+    "#value!",
+    "#num!",
+    "#ref!",
+    "#nv",
 }
+BLANKS = BLANK_WORDS | MARKS
 
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _GROUPING_SPACE = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'\u2019](?=\d{3}(?!\d))")
 _DECORATION = re.compile(r"^'|[$€£¥]\s*|\s*[$€£¥]")
-_NOTATIONS = {
+NOTATIONS = {
     mark: re.compile(
         rf"[+-]?((\d+|[1-9]\d{{0,2}}({other}\d{{2,3}})*{other}\d{{3}})({own}\d*)?|{own}\d+)([eE][+-]?\d+)?",
         re.ASCII,
     )
     for mark, own, other in ((".", r"\.", ","), (",", ",", r"\."))
 }
+_BOUND = re.compile(r"([<>]=?|[≤≥])\s*(.+)")
 _WHOLE = re.compile(r"([+-]?\d+)[.,]0{1,2}|([+-]?\d+)[.,]0{4,}|(0)[.,]000")
 
 
@@ -33,10 +41,15 @@ def to_number(text: str, decimal: str) -> float | None:
         text, factor = text[1:-1], -1
     percent = text.endswith("%")
     text = text.removesuffix("%").strip()
-    if not _NOTATIONS[decimal].fullmatch(text):
+    if not NOTATIONS[decimal].fullmatch(text):
         return None
     value = float(text.replace("," if decimal == "." else ".", "").replace(",", "."))
     return factor * (value / 100 if percent else value)
+
+
+def to_bound(text: str, decimal: str) -> float | None:
+    """Read a value that is only known to lie beyond a number, such as `<0.01`, as that number."""
+    return to_number(found[2], decimal) if (found := _BOUND.fullmatch(text)) else None
 
 
 def is_number(text: str) -> bool:
@@ -47,14 +60,14 @@ def is_word(text: str) -> bool:
     return text.casefold() not in BLANKS and not is_number(text)
 
 
-def decimal_clues(texts: Iterable[str]) -> dict[str, str]:
+def decimal_clues(texts: Iterable[str], bounds: bool) -> dict[str, str]:
     """Find a value that only "." explains, one that only "," does, and one ("?") that both do."""
     clues: dict[str, str] = {}
     for text in texts:
-        if "." in text or "," in text:
-            point, comma = to_number(text, "."), to_number(text, ",")
-            if point != comma:
-                clues.setdefault("," if point is None else "." if comma is None else "?", text)
+        number = bound[2] if (bound := _BOUND.fullmatch(text)) and bounds else text
+        point, comma = to_number(number, "."), to_number(number, ",")
+        if point != comma:
+            clues.setdefault("," if point is None else "." if comma is None else "?", text)
     return clues
 
 

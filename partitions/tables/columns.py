@@ -1,17 +1,19 @@
 """From a sheet's columns to numbers, categories and names."""
 
-import logging
-from functools import cached_property
+from collections import Counter
+from functools import cache
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pyarrow import compute
 
 from fedcond.errors import InputError, listing
 from fedcond.partitions.dataset import Array, Column
 from fedcond.partitions.names import encode_names
 from fedcond.partitions.sources.limits import MOST_CATEGORIES
 from fedcond.partitions.sources.options import ReadOptions
-from fedcond.partitions.tables import cells
+from fedcond.partitions.tables import cells, numbers
 from fedcond.partitions.tables.cells import loosely
 from fedcond.partitions.tables.sheet import Sheet
 
@@ -19,37 +21,47 @@ _FEWEST_ROWS_TO_CALL_IT_AN_ID = 50
 
 
 class ColumnReader:
-    """Reads each distinct text once. `numeric` are the columns that may hold numbers."""
+    """`numeric` are the columns whose numbers may tell the decimal mark of the others."""
 
     def __init__(
         self, sheet: Sheet, names: list[str], numeric: list[int], options: ReadOptions
     ) -> None:
-        self._sheet, self._names, self._numeric, self._options = sheet, names, numeric, options
+        self._sheet, self._names, self._options = sheet, names, options
         self._own_blanks = {mark.casefold() for mark in options.missing_values}
         self._blank_numbers = [cells.to_number(mark, ".") for mark in options.missing_values]
         self._factorised: dict[int, tuple[Array, list[str]]] = {}
+        self._marked: dict[str, Counter[str]] = {}  # by column, the marks that were read as gaps
+        columns, textual = sheet.columns, list(filter(sheet.has_texts, numeric))
+        commas = self._has_commas = cache(lambda at: numbers.has_commas_in_numbers(columns[at]))
+        clues = self._clues = cache(lambda at: numbers.clues_in(columns[at], options.bounds))
+        # Without semicolons between cells or commas in them, the point is the decimal mark.
+        self._is_plain = cache(lambda: sheet.delimiter != ";" and not any(map(commas, textual)))
+        self._all_clues = cache(lambda: {mark for at in textual for mark in clues(at)})
 
     def feature(self, place: int, *, categorical: bool) -> tuple[Array, Column]:
-        name = self._names[place]
-        if not categorical and (values := self.numbers(place)) is not None:
+        name, current = self._names[place], self._options.revision > 1
+        values = None if categorical else self.numbers(place)
+        if values is not None and not (current and np.isnan(values).all()):
             return values, Column(name)
-        codes, texts = self.texts(place, cells.BLANKS)
-        distinct, categories = encode_names([text.casefold() for text in texts] or [""])
-        count = len(categories)
+        codes, texts = self.texts(place, cells.BLANK_WORDS if current else cells.BLANKS)
+        if values is not None and not (texts and self._sheet.has_texts(place)):
+            return values, Column(name)
+        spelled = texts if categorical and current else [text.casefold() for text in texts]
+        count = len(set(spelled))
         is_id = 2 * count > len(codes) >= _FEWEST_ROWS_TO_CALL_IT_AN_ID and not categorical
         if count > MOST_CATEGORIES or is_id:
             raise InputError(
                 f"{self._sheet.source}: column {name!r} has {count} different texts, such as "
                 f"{texts[0]!r}; if it is an id, a date or free text, list it in ignore-columns"
             )
-        return np.where(codes < 0, np.nan, distinct[codes]), Column(
-            name, categories if texts else ()
-        )
+        self._note_merged(place, texts, spelled)
+        distinct, categories = encode_names(spelled or [""])
+        coded = np.where(codes < 0, np.nan, distinct[codes])
+        return coded, Column(name, categories if texts else ())
 
     def numbers(self, place: int) -> Array | None:
         """Return a column's numbers, with NaN for no value, or None if it holds text."""
-        column = self._sheet.columns[place]
-        values = column if column.dtype.kind == "f" else self._parse(place)
+        values = self._parse(place) if self._sheet.has_texts(place) else self._sheet.columns[place]
         if values is None:
             return None
         if np.isinf(values).any():
@@ -60,88 +72,112 @@ class ColumnReader:
 
     def texts(self, place: int, blanks: frozenset[str]) -> tuple[Array, list[str]]:
         """Return a code for each row, -1 for no value, and the text of each code."""
-        codes, raw = self._distinct(place)
+        codes, raw = self.distinct(place)
         tidied = [cells.tidy(text) for text in raw]
         marks = blanks | self._own_blanks
         kept = np.array([text.casefold() not in marks for text in tidied])
+        self._count_gaps(place, tidied, codes, ~kept)
         renumbered = np.where(kept, np.cumsum(kept) - 1, -1)
         return renumbered[codes], [text for text, keep in zip(tidied, kept, strict=True) if keep]
 
-    def names(self, place: int, blanks: frozenset[str]) -> tuple[Array, tuple[str, ...]]:
+    def names(
+        self, place: int, blanks: frozenset[str], *, exact: bool
+    ) -> tuple[Array, tuple[str, ...]]:
         """Like `texts`, in natural order, and with near spellings merged into the commonest."""
         codes, texts = self.texts(place, blanks)
         if not texts:
             return codes, ()
         counts = np.bincount(codes[codes >= 0], minlength=len(texts))
         spelling = {loosely(texts[at]): texts[at] for at in np.argsort(counts, kind="stable")}
-        if merged := sorted({text for text in texts if spelling[loosely(text)] != text}):
-            warn(f"{self._sheet.source}: read {listing(merged)} as other spellings of a name")
-        distinct, names = encode_names([spelling[loosely(text)] for text in texts])
+        apart = exact and self._options.revision > 1
+        spelled = texts if apart else [spelling[loosely(text)] for text in texts]
+        self._note_merged(place, texts, spelled)
+        distinct, names = encode_names(spelled)
         return np.where(codes < 0, -1, distinct[codes]), names
 
-    def _distinct(self, place: int) -> tuple[Array, list[str]]:
+    def distinct(self, place: int) -> tuple[Array, list[str]]:
         if place not in self._factorised:
-            codes, values = pd.factorize(self._sheet.columns[place], use_na_sentinel=False)
-            texts = [v if isinstance(v, str) else "" if np.isnan(v) else str(v) for v in values]
-            self._factorised[place] = codes, texts
+            column = self._sheet.columns[place]
+            if self._sheet.has_texts(place):
+                self._factorised[place] = numbers.distinct(column)
+            else:
+                codes, values = pd.factorize(column, use_na_sentinel=False)
+                self._factorised[place] = codes, ["" if v != v else str(v) for v in values.tolist()]
         return self._factorised[place]
 
+    def note_gaps(self) -> None:
+        if marked := {name: marks for name, marks in self._marked.items() if marks}:
+            counts = sum(marked.values(), Counter[str]())
+            self._options.note(
+                f"{self._sheet.source}: read {counts.total()} cell(s) with "
+                f"{listing(map(repr, counts))} as gaps, in {listing(marked)}"
+            )
+
+    def _count_gaps(self, place: int, texts: list[str], codes: Array, is_gap: Array) -> None:
+        """Empty cells and the user's own marks are no guess, so they are not counted."""
+        sizes, told = np.bincount(codes, minlength=len(texts)).tolist(), {"", *self._own_blanks}
+        guessed = (at for at in np.flatnonzero(is_gap) if texts[at].casefold() not in told)
+        self._marked[self._names[place]] = Counter({texts[at]: sizes[at] for at in guessed})
+
+    def _note_merged(self, place: int, texts: list[str], spelled: list[str]) -> None:
+        ways = Counter(dict(zip(texts, spelled, strict=True)).values())
+        if merged := sorted({t for t, own in zip(texts, spelled, strict=True) if ways[own] > 1}):
+            self._options.note(
+                f"{self._sheet.source}: merged the spellings {listing(map(repr, merged))} of "
+                f"column {self._names[place]!r}; list it in categorical-columns to keep them apart"
+            )
+
     def _parse(self, place: int) -> Array | None:
-        codes, texts = self._distinct(place)
-        marks = cells.BLANKS | self._own_blanks
-        decimal = self._decimal(place)
-        parsed = [np.nan if t.casefold() in marks else cells.to_number(t, decimal) for t in texts]
-        values = np.array(parsed, dtype=np.float64)[codes]
-        is_text = np.array([number is None for number in parsed])[codes]
-        if not is_text.any():
+        column, decimal = self._sheet.columns[place], self._decimal(place)
+        values, odd = numbers.bare_numbers(column, decimal)
+        if self._own_blanks:
+            own = pa.array(self._options.missing_values, column.type)
+            odd |= np.asarray(compute.is_in(column, own))
+        if not odd.any():
             return values
-        row = int(is_text.argmax())
-        misread = cells.is_number(texts[codes[row]])
-        if not misread and is_text.sum() >= np.isfinite(values).sum():
-            return None
-        fix = (
-            "set decimal"
-            if misread
-            else "list it in missing-values, or the column in categorical-columns"
+        codes, texts = numbers.distinct(column.filter(odd))
+        marks = cells.BLANKS | self._own_blanks
+        parsed = [np.nan if t.casefold() in marks else cells.to_number(t, decimal) for t in texts]
+        bounds = [cells.to_bound(text, decimal) for text in texts]
+        is_bound = np.array(
+            [b is not None and n is None for b, n in zip(bounds, parsed, strict=True)]
         )
+        if self._options.bounds:
+            parsed = [b if n is None else n for b, n in zip(bounds, parsed, strict=True)]
+        values[odd] = (known := np.array(parsed, dtype=np.float64))[codes]
+        is_text = np.array([number is None for number in parsed])
+        where = f"{self._sheet.source}: column {self._names[place]!r}"
+        if not is_text.any():
+            self._count_gaps(place, texts, codes, np.isnan(known))
+            if count := is_bound[codes].sum():
+                self._options.note(f"{where} has {count} censored value(s), read as their bounds")
+            return values
+        first = int(is_text.argmax())
+        misread = cells.is_number(texts[first])
+        if not misread and is_text[codes].sum() >= np.isfinite(values).sum():
+            if (is_bound == is_text).all():
+                self._options.note(f"{where} is read as categories; see censored=bound")
+            return None
+        fix = "list it in missing-values, or the column in categorical-columns"
+        fix = "set censored=bound to read it as its bound" if is_bound[first] else fix
+        row = int(np.flatnonzero(odd)[(codes == first).argmax()])
         raise InputError(
-            f"{self._sheet.where(row)}: {texts[codes[row]]!r} stands among the numbers of column "
-            f"{self._names[place]!r}; correct it, or {fix}"
+            f"{self._sheet.where(row)}: {texts[first]!r} stands among the numbers of column "
+            f"{self._names[place]!r}; correct it, or {'set decimal' if misread else fix}"
         )
 
     def _decimal(self, place: int) -> str:
         """Go by the column's own values, then by the other columns', and never by a guess."""
         if self._options.decimal:
             return self._options.decimal
-        if self._is_plain:
+        if self._is_plain() and not self._has_commas(place):
             return "."
-        own = self._clues[place]
-        for marks in ({*own} - {"?"}, {mark for c in self._clues.values() for mark in c} - {"?"}):
-            if len(marks) == 1:
-                return marks.pop()
+        own = self._clues(place)
+        if len(marks := {*own} - {"?"}) == 1 or len(marks := self._all_clues() - {"?"}) == 1:
+            return marks.pop()
         if "?" in own and "." not in own:
             raise InputError(
                 f"{self._sheet.source}: {own['?']!r} in column {self._names[place]!r} may have a "
                 "decimal or a thousands mark; set decimal=. or decimal=,"
             )
         return "."
-
-    @cached_property
-    def _is_plain(self) -> bool:
-        """Without semicolons between cells or commas in them, the point is the decimal mark."""
-        texts = (text for place in self._textual for text in self._distinct(place)[1])
-        return self._sheet.delimiter != ";" and not any(
-            "," in t and cells.is_number(t) for t in texts
-        )
-
-    @cached_property
-    def _clues(self) -> dict[int, dict[str, str]]:
-        return {place: cells.decimal_clues(self._distinct(place)[1]) for place in self._textual}
-
-    @property
-    def _textual(self) -> list[int]:
-        return [place for place in self._numeric if self._sheet.columns[place].dtype.kind != "f"]
-
-
-def warn(text: str) -> None:
-    logging.getLogger("fedcond").warning("warning: %s", text)

@@ -4,14 +4,21 @@ import csv
 import io
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 import chardet
 
 from fedcond.errors import InputError
-from fedcond.partitions.sources.limits import MOST_TEXT_BYTES, require_within_memory_limit
+from fedcond.partitions.sources.limits import (
+    MOST_CELLS,
+    MOST_TEXT_BYTES,
+    require_at_most,
+    require_within_memory_limit,
+)
+from fedcond.partitions.tables.rows import Rows
 
 # The comma comes late, because beside any of the others it is likelier a decimal mark.
 _DELIMITERS = ("\t", ";", "|", ",")
@@ -22,25 +29,15 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 # A stray control character, such as DOS's end mark, makes a short file look binary.
 _WITHOUT_CONTROLS = bytes.maketrans(b"\x01\x07\x08\x0b\x0c\x1a\x1b\x1e\x1f", b"\t" * 9)
 _NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or an archive",
-    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"PK\x03\x04": "an archive, or a workbook that is not named .xlsx",
+    b"\xd0\xcf\x11\xe0": "an old or locked workbook",
     b"\x1f\x8b": "compressed",
     b"%PDF": "a PDF",
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
-
-
-def read_rows(path: Path, encoding: str | None) -> tuple[list[Row], str]:
-    """Return the rows that hold anything, and the delimiter."""
+def read_rows(path: Path, encoding: str | None) -> tuple[Rows, str]:
+    """Return the rows, and the delimiter."""
     require_within_memory_limit(path.stat().st_size, path, MOST_TEXT_BYTES)
     text = _decode(path.read_bytes(), encoding, path).replace("\ufeff", "").rstrip("\x1a")
     if "\0" in text:
@@ -49,27 +46,32 @@ def read_rows(path: Path, encoding: str | None) -> tuple[list[Row], str]:
         text, delimiter = text[hint.end() :], hint[1]
     else:
         delimiter = _delimiter(text[:_SAMPLE_CHARACTERS])
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
+    require_at_most(text.count(delimiter) + text.count("\n"), MOST_CELLS, "cells", path)
+    # A `StringIO` would take four bytes for each character.
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
+    del text
+    return Rows.of(_numbered(lines, delimiter, path)), delimiter
+
+
+def _numbered(lines: TextIO, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
     try:
-        for raw in reader:
-            cells = [cell.strip() for cell in raw]
-            if reader.line_num - line > 1 and any(c.count(delimiter) > 3 * len(raw) for c in cells):
-                raise csv.Error("a quote opens here and swallows the rows below")
-            if any(cells):
-                rows.append(Row(line, cells))
-            line = reader.line_num + 1
+        with lines:
+            for cells in reader:
+                spread = reader.line_num - line > 1
+                if spread and any(cell.count(delimiter) > 3 * len(cells) for cell in cells):
+                    raise csv.Error("a quote opens here and swallows the rows below")
+                if cells:
+                    yield line, cells
+                line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}") from None
-    if not rows:
-        raise InputError(f"{path} is empty")
-    return rows, delimiter
 
 
 def _decode(data: bytes, encoding: str | None, path: Path) -> str:
     for start, kind in _NOT_TEXT.items():
         if data.startswith(start):
-            raise InputError(f"{path} is {kind}: save it as CSV or Parquet")
+            raise InputError(f"{path} is {kind}: save it as CSV, .xlsx or Parquet")
     if not encoding:
         probe = data.translate(_WITHOUT_CONTROLS)
         found = chardet.detect(probe, max_bytes=MOST_TEXT_BYTES, include_encodings=_ENCODINGS)

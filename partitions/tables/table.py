@@ -10,17 +10,25 @@ import numpy as np
 from fedcond.errors import InputError, NoLabelsError, listing, suggestion
 from fedcond.partitions.dataset import Array, Dataset
 from fedcond.partitions.names import composed
+from fedcond.partitions.sources.limits import MOST_CLASSES
 from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.tables import cells
-from fedcond.partitions.tables.columns import ColumnReader, warn
-from fedcond.partitions.tables.sheet import Sheet, key_of, read_sheet
+from fedcond.partitions.tables.columns import ColumnReader
+from fedcond.partitions.tables.layout import key_of
+from fedcond.partitions.tables.sheet import Sheet, read_sheet
+from fedcond.partitions.tables.times import to_seconds
 
 USUAL_LABELS = ("label", "labels", "class", "target", "y")
-_MOST_FRACTIONAL_CLASSES = 20
+_MANY_CLASSES = 20
 
 
 def read_table(path: Path, options: ReadOptions) -> Dataset:
-    given = (options.label_column, options.client_column, options.group_column)
+    given = (
+        options.label_column,
+        options.client_column,
+        options.group_column,
+        options.order_column,
+    )
     likely = [*filter(None, given), *options.model_columns]
     likely += () if options.label_column else USUAL_LABELS
     return from_sheet(read_sheet(path, options, likely), options)
@@ -31,7 +39,11 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
     finder = _Finder(sheet, names)
     label = finder.label(options.label_column) if options.labelled else None
     if options.model_columns:
-        client = group = None
+        client = None
+        group, order = (
+            finder.optional(name, "", lenient=True) if options.labelled else None
+            for name in (options.group_column, options.order_column)
+        )
         features = [finder.place(name, "the model's column") for name in options.model_columns]
         if label in features:
             raise NoLabelsError(f"{sheet.source} has the model's columns, and none for the label")
@@ -39,28 +51,43 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
         lenient = options.one_client  # a site's own file need not say whose it is
         client = finder.optional(options.client_column, "client-column", lenient=lenient)
         group = finder.optional(options.group_column, "group-column")
+        order = finder.optional(options.order_column, "order-column")
         ignored = {finder.place(name, "ignore-columns") for name in options.ignore_columns}
-        taken = {label, client, group, *ignored}
+        taken = {label, client, group, order, *ignored}
         features = [at for at, name in enumerate(names) if name and at not in taken]
     if not features:
         raise InputError(f"{sheet.source} has no column left to learn from")
     categorical = {finder.place(n, "categorical-columns") for n in options.categorical_columns}
-    numeric = [*features, *([label] if label is not None and options.numeric_label else [])]
+    numeric = [*features, *([label] if label is not None and options.prefers_quantities else [])]
     reader = ColumnReader(sheet, names, [at for at in numeric if at not in categorical], options)
-    values, columns = zip(
-        *(reader.feature(at, categorical=at in categorical) for at in features), strict=True
+    y, classes, rows = _labels(
+        reader, sheet, label, names, options, exact=options.exact_labels or label in categorical
     )
-    if options.model_columns:
-        pairs = zip(columns, options.model_columns, strict=True)
-        columns = tuple(replace(column, name=name) for column, name in pairs)
-    y, classes, rows = _labels(reader, sheet, label, names, options)
-    dataset = Dataset(np.stack(values, axis=1)[rows], y[rows], classes, columns)
+    x, columns = np.empty((len(rows), len(features))), []
+    for at, place in enumerate(features):
+        values, column = reader.feature(place, categorical=place in categorical)
+        x[:, at] = values[rows]
+        columns.append(
+            replace(column, name=options.model_columns[at]) if options.model_columns else column
+        )
+    reader.note_gaps()
+    dataset = Dataset(x, y[rows], classes, tuple(columns))
+
+    def keys(place: int) -> tuple[Array, tuple[str, ...]]:
+        # "NA" may well be a site.
+        codes, found = reader.names(place, frozenset({""}), exact=place in categorical)
+        _require_filled(codes[rows] >= 0, rows, sheet, names[place])
+        used, renumbered = np.unique(codes[rows], return_inverse=True)
+        return renumbered, tuple(found[code] for code in used)
+
     if client is not None:
-        owners, owner_names = _keys(reader, sheet, client, names[client], rows)
+        owners, owner_names = keys(client)
         dataset = replace(dataset, owners=owners, owner_names=owner_names)
-    if group is not None:
-        dataset = replace(dataset, groups=_keys(reader, sheet, group, names[group], rows)[0])
-    return dataset
+    if order is not None:
+        times = _times(reader, order, f"{sheet.source}: order-column {names[order]!r}")[rows]
+        _require_filled(~np.isnan(times), rows, sheet, names[order])
+        dataset = replace(dataset, order=times)
+    return dataset if group is None else replace(dataset, groups=keys(group)[0])
 
 
 class _Finder:
@@ -109,7 +136,7 @@ class _Finder:
 def _column_names(sheet: Sheet, options: ReadOptions) -> list[str]:
     """Name every column. Padding, and an index that has no heading, get "" and are left out."""
     if sheet.names is None:
-        used = [bool((column != "").any()) for column in sheet.columns]
+        used = [not sheet.is_empty(at) for at in range(len(sheet.columns))]
         first, count = used.index(True), len(used) - used[::-1].index(True)
         if len(used) == len(options.model_columns) and not options.labelled:
             return list(options.model_columns)
@@ -117,10 +144,12 @@ def _column_names(sheet: Sheet, options: ReadOptions) -> list[str]:
             first, count = 0, len(used)
         return [str(at + 1 - first) if first <= at < count else "" for at in range(len(used))]
     names = []
-    for at, (heading, column) in enumerate(zip(sheet.names, sheet.columns, strict=True)):
+    for at, heading in enumerate(sheet.names):
         name = " ".join(composed(heading).split()).removeprefix("# ")
         if not name or re.fullmatch(r"Unnamed: \d+|__index_level_\d+__", name):
-            name = "" if at == 0 or name or not any(column) else str(at + 1)
+            name = "" if at == 0 or name or sheet.is_empty(at) else str(at + 1)
+            if not name and not sheet.is_empty(at):
+                options.note(f"{sheet.source}: passed over column {at + 1}, which has no name")
         names.append(name)
     twice = [name for name, n in Counter(map(str.casefold, names)).items() if name and n > 1]
     if twice:
@@ -129,38 +158,52 @@ def _column_names(sheet: Sheet, options: ReadOptions) -> list[str]:
 
 
 def _labels(
-    reader: ColumnReader, sheet: Sheet, place: int | None, names: list[str], options: ReadOptions
+    reader: ColumnReader,
+    sheet: Sheet,
+    place: int | None,
+    names: list[str],
+    options: ReadOptions,
+    exact: bool,
 ) -> tuple[Array, tuple[str, ...], Array]:
     """Return labels, classes, and the rows that have a label."""
     if place is None:
         return np.zeros(len(sheet.lines), dtype=np.int64), (), np.arange(len(sheet.lines))
     where = f"{sheet.source}: label column {names[place]!r}"
-    classes: tuple[str, ...] = ()
-    if options.numeric_label:
-        if (y := reader.numbers(place)) is None:
-            raise InputError(f"{where} must hold numbers")
-        known = ~np.isnan(y)
+    undecided = options.regression is None and not exact
+    required = options.regression or (undecided and _are_quantities(reader.distinct(place)[1]))
+    y = reader.numbers(place) if required or (undecided and options.prefers_quantities) else None
+    if y is not None:
+        classes, known = tuple[str, ...](), ~np.isnan(y)
+    elif required:
+        raise InputError(f"{where} must hold numbers")
     else:
-        y, classes = reader.names(place, cells.BLANK_LABELS)
+        y, classes = reader.names(place, cells.BLANK_LABELS, exact=exact)
         known = y >= 0
-        fractions = sum(
-            cells.is_number(name) and not name.lstrip("+-").isdigit() for name in classes
-        )
-        if fractions > _MOST_FRACTIONAL_CLASSES:
-            raise InputError(f"{where} holds quantities, not classes: see `fedcond ensemble`")
+        if undecided and len(classes) > _MANY_CLASSES and all(map(cells.is_number, classes)):
+            options.note(f"{where} is read as {len(classes)} classes; see task=regression")
     if not known.any():
         raise NoLabelsError(f"{where} is empty")
-    if not known.all():
-        first = sheet.where(int(known.argmin()))
-        warn(f"left out {(~known).sum()} row(s) without a label, the first at {first}")
+    if len(gaps := sheet.lines[~known]):
+        lines = listing(gaps)
+        options.note(
+            f"{sheet.source}: left out {len(gaps)} row(s) without a label: line(s) {lines}"
+        )
     return y, classes, np.flatnonzero(known)
 
 
-def _keys(
-    reader: ColumnReader, sheet: Sheet, place: int, name: str, rows: Array
-) -> tuple[Array, tuple[str, ...]]:
-    codes, keys = reader.names(place, frozenset({""}))  # "NA" may well be a site
-    if (gaps := rows[codes[rows] < 0]).size:
-        raise InputError(f"{sheet.where(gaps[0])}: column {name!r} is empty")
-    used, renumbered = np.unique(codes[rows], return_inverse=True)
-    return renumbered, tuple(keys[code] for code in used)
+def _are_quantities(texts: list[str]) -> bool:
+    numbers = set(filter(cells.is_number, map(cells.tidy, texts[: 5 * MOST_CLASSES])))
+    fractions = sum(not text.lstrip("+-").isdigit() for text in numbers)
+    return fractions > _MANY_CLASSES or len(numbers) > MOST_CLASSES
+
+
+def _times(reader: ColumnReader, place: int, where: str) -> Array:
+    if (values := reader.numbers(place)) is not None:
+        return values
+    codes, texts = reader.texts(place, cells.BLANKS)
+    return np.where(codes < 0, np.nan, to_seconds(texts, where)[codes])
+
+
+def _require_filled(filled: Array, rows: Array, sheet: Sheet, name: str) -> None:
+    if not filled.all():
+        raise InputError(f"{sheet.where(rows[filled.argmin()])}: column {name!r} is empty")

@@ -20,6 +20,8 @@ class Federation:
     server_optimizer: OptimizerName = "none"
     server_lr: float | None = None
     clusters: int = 2
+    clients: int = 0  # that train; 0 where it is not known
+    regression: bool = False  # whether labels are quantities
     statistic: str = "none"  # as the user has set it
     head: tuple[str, ...] = ()
     buffers: frozenset[str] = frozenset()

@@ -20,6 +20,11 @@ def class_counts(learner: Learner) -> Array:
     return np.bincount(learner.labels, minlength=learner.classes)
 
 
+def label_columns(labels: Array, classes: int) -> Array:
+    """Return one-hot classes, or a quantity as one column."""
+    return labels[:, None] if classes == 1 else np.eye(classes)[labels]
+
+
 def share_sums(counts: Array) -> Weights:
     """Return one client's part of what `Prior.fit` needs."""
     return {"clients": np.array(1), "counts": counts, "count_squares": counts**2 / counts.sum()}

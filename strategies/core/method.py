@@ -104,6 +104,7 @@ class Method(Strategy):
     server_optimizer: ClassVar[OptimizerName | None] = None
     # A reference is told what no real server knows, so it runs in simulation only.
     reference: ClassVar[bool] = False
+    needs_classes: ClassVar[bool] = False  # if so, it refuses regression
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         self.federation = federation or Federation()

@@ -45,7 +45,10 @@ class Learner(Protocol):
 
     @property
     def classes(self) -> int:
-        """How many logits the model gives. A client may lack some of the classes."""
+        """How many logits the model gives. A client may lack some of the classes.
+
+        It is 1 under regression, where the labels are standardised quantities.
+        """
 
     @property
     def head(self) -> tuple[str, ...]:

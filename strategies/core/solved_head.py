@@ -13,6 +13,7 @@ RIDGES = (0.03, 0.3, 3.0)
 _SHARED_ALONE = np.array([1.0, 0.0])
 _PENALTIES = np.array([1.0, 0.05])
 _NATS_FOR_HALF_TRUST = 3.0
+_LEAST_LEFT = 1e-12
 _NEWTON_STEPS, _HALVINGS, _CLOSE_ENOUGH = 30, 20, 1e-3
 
 
@@ -23,16 +24,22 @@ class Head:
 
 
 def solve_head(features: Array, logits: Array, labels: Array, offset: Array, kernel: bool) -> Head:
-    """Without `kernel` the head is linear: its cost grows with the samples, and it keeps none."""
+    """Without `kernel` the head is linear: its cost grows with the samples, and it keeps none.
+
+    For classes it is fitted to the labels, and for a quantity to what the shared model leaves.
+    """
     centre = features.mean(axis=0, dtype=np.float64)
     scale = float(np.sqrt(np.square(features - centre).sum() / len(features)))
     if not 0 < scale < np.inf or (labels == labels[0]).all():
         return Head({})
     rows = (features - centre) / scale
-    targets = np.eye(logits.shape[1])[labels]
+    quantity = logits.shape[1] == 1
+    targets = (
+        labels[:, None] - logits.astype(float) if quantity else np.eye(logits.shape[1])[labels]
+    )
     targets -= targets.mean(axis=0)
     fits = (
-        (*mix(logits, left_out, offset, labels), solution)
+        (*(add(targets, left_out) if quantity else mix(logits, left_out, offset, labels)), solution)
         for solution, left_out in (kernel_fits if kernel else linear_fits)(rows, targets)
     )
     saved, best, solution = max(fits, key=lambda fit: fit[0])
@@ -81,6 +88,16 @@ def _inverse_root(gram: Array, ridge: float) -> Array:
 
     lower = cholesky(gram + ridge * np.eye(len(gram)), lower=True, check_finite=False)
     return np.asarray(lapack.dtrtri(lower, lower=1, overwrite_c=1)[0])
+
+
+def add(residuals: Array, own: Array) -> tuple[float, Array]:
+    """Like `mix`, under a normal likelihood. The shared output keeps its weight of 1."""
+    before, overlap = float(np.square(residuals).sum()), float((residuals * own).sum())
+    if overlap <= 0:
+        return 0.0, _SHARED_ALONE
+    weight = min(overlap / float(np.square(own).sum()), 1.0)
+    after = max(float(np.square(residuals - weight * own).sum()), _LEAST_LEFT * before)
+    return len(own) / 2 * float(np.log(before / after)), np.array([1.0, weight])
 
 
 def mix(shared: Array, own: Array, offset: Array, labels: Array) -> tuple[float, Array]:

@@ -38,9 +38,13 @@ def guess_vector(rows: Array, fitted: Weights) -> Array:
 
 
 def _descriptor(rows: Array) -> Array:
-    moments = np.concatenate([rows.mean(axis=0), rows.std(axis=0)])
-    if len(moments) <= _SIZE:
-        return moments
+    return shortened(np.concatenate([rows.mean(axis=0), rows.std(axis=0)]))
+
+
+def shortened(values: Array) -> Array:
+    """Project the last axis to a few entries, in a way that all clients share."""
+    if values.shape[-1] <= _SIZE:
+        return values
     # Saved runs depend on this matrix, and only the legacy generator promises never to change.
-    projection = np.random.RandomState(1).standard_normal((len(moments), _SIZE))
-    return np.asarray(moments @ projection / np.sqrt(_SIZE))
+    projection = np.random.RandomState(1).standard_normal((values.shape[-1], _SIZE))
+    return np.asarray(values @ projection / np.sqrt(_SIZE))

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from fedcond.strategies.core.method import Params
 from fedcond.strategies.core.weights import Weights
-from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee, Query
+from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee, Query, SiteData
 from fedcond.strategies.ensemble.trees import Array
 
 _ISOTONIC_EDGES = np.linspace(-4, 4, 65)  # in deviations of the label
@@ -67,6 +67,11 @@ class Isotonic(Combiner):
 class SiteBias(Combiner):
     family = "learned"
     sends = "its model; its mean validation residual"
+    most_classes = 2
+
+    def for_newcomer(self, fitted: Combination, site: SiteData) -> tuple[Combination, int]:
+        bias = np.mean(site.train.y - self.predict(fitted, site.train.x))
+        return Combination({"biases": np.array([bias])}, fitted.models), 0
 
     def measure(self, members: Array, labels: Array, centre: float, spread: float) -> Weights:
         return {"bias": np.array(np.mean(labels - members.mean(axis=1)))}
@@ -90,6 +95,7 @@ class Conformal(Combiner):
     Params = ConformalParams
     family = "learned"
     sends = "its model; a histogram of absolute validation errors"
+    most_classes = 0
 
     def measure(self, members: Array, labels: Array, centre: float, spread: float) -> Weights:
         bins = np.searchsorted(spread * _ERROR_EDGES, np.abs(labels - members.mean(axis=1)))

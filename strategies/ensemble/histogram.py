@@ -4,6 +4,8 @@ Gradients are whole numbers, so their sums, and hence the trees, do not depend o
 spread over sites. A tree is complete and lies level by level: node n has children 2n+1 and 2n+2.
 """
 
+import math
+
 import numpy as np
 
 from fedcond.strategies.core.weights import Weights, prefixed, under
@@ -13,6 +15,7 @@ from fedcond.strategies.ensemble.trees import Array, Growth
 # Candidate cuts, in deviations of a feature: dense near its mean, and far into heavy tails.
 _GRID = np.sinh(np.linspace(-6, 6, 2001))
 _STEPS_PER_DEVIATION = 2**20
+_RAREST = 1e-6
 _L2 = 1.0  # XGBoost's default
 
 
@@ -20,6 +23,7 @@ class HistogramBoosting(Combiner):
     family = "trained"
     sends = "feature histograms once; gradient histograms for each level of each tree"
     uses_site_models = False
+    most_classes = 2
 
     def fit(self, committee: Committee) -> Combination:
         growth, surveys = committee.growth, committee.ask({}, None)
@@ -27,6 +31,9 @@ class HistogramBoosting(Combiner):
         _, mean, square = np.asarray(moments) / np.asarray(moments)[0]
         # Rounded, so that the order of the sums above cannot show.
         base, spread = np.array([mean, np.sqrt(max(square - mean**2, 0)) or 1], np.float32).tolist()
+        if growth.classes:  # the trees add up to log odds
+            share = float(np.clip(base, _RAREST, 1 - _RAREST))
+            base, spread = math.log(share / (1 - share)), 1.0
         edges, unit = _edges(np.asarray(counts), growth.bins), spread / _STEPS_PER_DEVIATION
         news = {"edges": edges, "base": np.array(base), "unit": np.array(unit)}
         trees = []
@@ -39,7 +46,8 @@ class HistogramBoosting(Combiner):
             trees.append(tree | {"leaf": growth.rate * unit * leaves})
             news = prefixed("finished/", trees[-1])
         state = {name: np.stack([tree[name] for tree in trees]) for name in trees[0]}
-        return Combination(state | {"base": np.array(base)}, ())
+        link = {"log_odds": np.array(True)} if growth.classes else {}
+        return Combination(state | {"base": np.array(base)} | link, ())
 
     def answer(self, site: SiteData, request: Weights) -> Weights:
         x, y = site.train.x, site.train.y
@@ -55,10 +63,15 @@ class HistogramBoosting(Combiner):
         if finished := under("finished/", request):
             residuals = residuals - finished["leaf"][_descend(finished, x)]
             site.store.put("residuals", {"y": residuals})
-        growing, gradients = under("growing/", request), np.rint(residuals / binned["unit"])
+        growing, curvatures = under("growing/", request), None
+        if site.growth.classes:
+            chances = _chances(y - residuals)
+            steps = np.rint(chances * (1 - chances) * _STEPS_PER_DEVIATION)
+            residuals, curvatures = y - chances, steps / _STEPS_PER_DEVIATION
+        terms = np.rint(residuals / binned["unit"]), curvatures
         nodes = len(growing["cut"]) + 1
         return {
-            "sums": _histograms(binned["bins"], _descend(growing, x), nodes, gradients, site.growth)
+            "sums": _histograms(binned["bins"], _descend(growing, x), nodes, terms, site.growth)
         }
 
     def combine(self, state: Weights, query: Query) -> Array:
@@ -66,10 +79,14 @@ class HistogramBoosting(Combiner):
         for place, leaves in enumerate(state["leaf"]):
             tree = {name: state[name][place] for name in ("feature", "cut", "gap_left")}
             total += leaves[_descend(tree, query.x)]
-        return total
+        return _chances(total) if "log_odds" in state else total
 
     def trees(self, combination: Combination) -> int:
         return len(combination.state["leaf"])
+
+
+def _chances(log_odds: Array) -> Array:
+    return np.asarray((1 + np.tanh(log_odds / 2)) / 2)
 
 
 def _edges(counts: Array, bins: int) -> Array:
@@ -99,12 +116,14 @@ def _descend(tree: Weights, x: Array) -> Array:
     return node - len(tree["cut"])
 
 
-def _histograms(bins: Array, node_of: Array, nodes: int, gradients: Array, growth: Growth) -> Array:
-    """Return sums of gradients, and counts, by node, feature and bin."""
+def _histograms(
+    bins: Array, node_of: Array, nodes: int, terms: tuple[Array, Array | None], growth: Growth
+) -> Array:
+    """Return sums of gradients, and of curvatures or else counts, by node, feature and bin."""
     width = growth.bins + 1
     sums = [
         [np.bincount(node_of * width + own, weights, nodes * width) for own in bins]
-        for weights in (gradients, None)
+        for weights in terms
     ]
     return np.array(sums).reshape(2, len(bins), nodes, width).swapaxes(1, 2)
 
@@ -120,7 +139,7 @@ def _best_splits(sums: Array, edges: Array) -> tuple[Weights, Array]:
     def score(part: Array) -> Array:
         return np.asarray(part[0] ** 2 / (part[1] + _L2))
 
-    gain = np.where((left[1] > 0) & (right[1] > 0), score(left) + score(right) - score(whole), 0)
+    gain = np.where((left[1] >= 1) & (right[1] >= 1), score(left) + score(right) - score(whole), 0)
     best = gain.reshape(len(nodes), -1).argmax(axis=1)
     feature, place, gap_left = np.unravel_index(best, gain.shape[1:])
     splits = gain[nodes, feature, place, gap_left] > 0

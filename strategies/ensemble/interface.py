@@ -1,5 +1,6 @@
 """The one interface behind which every way of combining stands."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -78,6 +79,7 @@ class Combiner:
     sends: ClassVar[str] = "its model"  # what crosses a site's boundary, for the report
     uses_site_models: ClassVar[bool] = True
     federated: ClassVar[bool] = True
+    most_classes: ClassVar[float] = math.inf  # 0: it applies to quantities alone
 
     def __init__(self, **arguments: Any) -> None:
         self.params: Any = self.Params(**arguments)
@@ -109,6 +111,10 @@ class Combiner:
         blend: Array = np.average(query.members, axis=1, weights=state.get("weights"))
         return blend
 
+    def for_newcomer(self, fitted: Combination, site: SiteData) -> tuple[Combination, int | None]:
+        """At an unseen site: return what it predicts with, and the site that it counts as."""
+        return fitted, None
+
     def half_width(self, state: Weights) -> float | None:
         """Return the reach of a prediction interval, if this combiner gives one."""
         return None
@@ -118,7 +124,8 @@ class Combiner:
 
     def predict(self, combination: Combination, x: Array, site: int | None = None) -> Array:
         members = predictions(combination.models, x) if combination.models else x[:, :0]
-        return self.combine(combination.state, Query(x, members, site))
+        rows = x if len(members) == len(x) else x.repeat(len(members) // len(x), axis=0)
+        return self.combine(combination.state, Query(rows, members, site))
 
 
 def weighted(committee: Committee, weights: Array) -> Combination:

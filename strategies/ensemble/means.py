@@ -7,8 +7,15 @@ from pydantic import NonNegativeFloat
 
 from fedcond.strategies.core.method import Params
 from fedcond.strategies.core.weights import Weights
-from fedcond.strategies.ensemble.interface import Combination, Combiner, Committee, Query, weighted
-from fedcond.strategies.ensemble.trees import Array, bag
+from fedcond.strategies.ensemble.interface import (
+    Combination,
+    Combiner,
+    Committee,
+    Query,
+    SiteData,
+    weighted,
+)
+from fedcond.strategies.ensemble.trees import Array, bag, grow
 
 
 class Own(Combiner):
@@ -17,6 +24,9 @@ class Own(Combiner):
     family = "reference"
     sends = "nothing (its model travels only for the other methods)"
     uses_site_models = False
+
+    def for_newcomer(self, fitted: Combination, site: SiteData) -> tuple[Combination, int]:
+        return Combination({}, (grow(site.train.x, site.train.y, site.growth),)), 0
 
     def combine(self, state: Weights, query: Query) -> Array:
         if query.site is None:
@@ -56,6 +66,8 @@ class Given(Uniform):
 class Bagging(Uniform):
     """The uniform mean, as one model that stock XGBoost can load."""
 
+    most_classes = 0
+
     def fit(self, committee: Committee) -> Combination:
         return Combination({}, (bag(committee.models),))
 
@@ -69,6 +81,7 @@ class Median(Combiner):
 
 class Maximum(Combiner):
     family = "safety"
+    most_classes = 2
 
     def combine(self, state: Weights, query: Query) -> Array:
         return np.asarray(query.members.max(axis=1))
@@ -78,6 +91,7 @@ class Majority(Combiner):
     """The highest value that most models reach: it passes any threshold when a majority does."""
 
     family = "safety"
+    most_classes = 2
 
     def combine(self, state: Weights, query: Query) -> Array:
         return np.sort(query.members, axis=1)[:, (query.members.shape[1] - 1) // 2]

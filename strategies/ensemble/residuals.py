@@ -33,6 +33,8 @@ class FromResiduals(Combiner):
     def fit(self, committee: Committee) -> Combination:
         count = committee.total("count")
         means = {name: committee.total(name) / count for name in committee.measurements[0]}
+        if committee.growth.classes:  # The absolute error would reward ignoring a rare class.
+            means["absolute"] = np.diag(means["products"])
         return weighted(committee, self.weights(means, committee.seed))
 
     def weights(self, means: Weights, seed: int) -> Array:

@@ -59,6 +59,7 @@ class Distilled(Cyclic):
 
     sends = "its model; the growing student, at each visit"
     uses_site_models = True
+    most_classes = 2
 
     def on_first_visit(self, committee: Committee) -> Weights:
         return {f"teacher/{place:06}": as_array(m) for place, m in enumerate(committee.models)}

@@ -20,6 +20,7 @@ class Growth:
     depth: int = 4
     rate: float = 0.1
     bins: int = 64
+    classes: int = 0  # 0 for a quantity
 
 
 def grow(x: Array, y: Array, growth: Growth, trees: int = 0, onto: bytes = b"") -> bytes:
@@ -27,7 +28,7 @@ def grow(x: Array, y: Array, growth: Growth, trees: int = 0, onto: bytes = b"") 
 
     parameters = {"max_depth": growth.depth, "eta": growth.rate, "max_bin": growth.bins}
     booster = xgboost.train(
-        {**parameters, "nthread": 1, "tree_method": "hist"},
+        {**parameters, **_objective(y, growth.classes), "nthread": 1, "tree_method": "hist"},
         xgboost.DMatrix(x, y, nthread=1),
         trees or growth.trees,
         xgb_model=bytearray(onto) if onto else None,
@@ -35,9 +36,26 @@ def grow(x: Array, y: Array, growth: Growth, trees: int = 0, onto: bytes = b"") 
     return bytes(booster.save_raw("ubj"))
 
 
+def _objective(y: Array, classes: int) -> dict[str, Any]:
+    """Starts are given, because a site may lack a class."""
+    if classes > 2:
+        return {"objective": "multi:softprob", "num_class": classes, "base_score": 0.5}
+    start = (y.sum() + 0.5) / (len(y) + 1)
+    return {"objective": "binary:logistic", "base_score": start} if classes else {}
+
+
+def flat_targets(y: Array, classes: int) -> Array:
+    """With more than two classes, each sample has an entry for each class: see `predictions`."""
+    return np.eye(classes)[y.astype(int)].ravel() if classes > 2 else y
+
+
 def predictions(models: Sequence[bytes], x: Array) -> Array:
-    """Return a column for each model."""
-    return np.stack([_loaded(model).inplace_predict(x) for model in models], axis=1).astype(float)
+    """Return a column for each model: a quantity, or the positive class's probability.
+
+    With more than two classes each sample has a row for each class, so combiners need no others.
+    """
+    columns = [_loaded(model).inplace_predict(x).ravel() for model in models]
+    return np.stack(columns, axis=1).astype(float)
 
 
 def tree_count(model: bytes) -> int:

@@ -62,3 +62,4 @@ def _accuracy(logits: NDArray[Any], labels: NDArray[Any]) -> float:
 class Calibrated(FedAvg):
     Params = CalibratedParams
     Client = CalibratedClient
+    needs_classes = True

@@ -117,6 +117,7 @@ class FedPac(SharedBody):
 
     Params = FedPacParams
     Client = FedPacClient
+    needs_classes = True
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)

@@ -94,6 +94,7 @@ class FedProto(Method):
 
     Params = FedProtoParams
     Client = FedProtoClient
+    needs_classes = True
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)

@@ -69,3 +69,4 @@ class FedRodClient(Client):
 class FedRod(FedAvg):
     Params = FedRodParams
     Client = FedRodClient
+    needs_classes = True

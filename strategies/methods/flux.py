@@ -131,6 +131,7 @@ def density_clusters(points: NDArray[Any], eps_scale: float) -> NDArray[Any]:
 class Flux(Clustered):
     Params = FluxParams
     Client = FluxClient
+    needs_classes = True
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         self._count = 1

@@ -1,7 +1,7 @@
 """IFCA: K models, of which each client trains the one with its lowest loss (Ghosh et al. 2020)."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
@@ -9,8 +9,11 @@ from flwr.serverapp import Grid
 from pydantic import NonNegativeInt, PositiveInt
 
 from fedcond.strategies.core.clustered import Clustered, join_models, split_models
+from fedcond.strategies.core.federation import Federation
 from fedcond.strategies.core.method import Client, Params
 from fedcond.strategies.core.weights import Weights, from_record, number, to_record, unpack
+
+_FEW_MODELS, _MOST_MODELS = 32, 256
 
 
 class IfcaParams(Params):
@@ -47,6 +50,13 @@ class Ifca(Clustered):
 
     Params = IfcaParams
     Client = IfcaClient
+
+    def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
+        super().__init__(federation, **arguments)
+        # Every client gets every model in each round, and finding the starts takes longer still.
+        limit = min(max(self.federation.clients or _MOST_MODELS, _FEW_MODELS), _MOST_MODELS)
+        if (count := self.model_count()) > limit:
+            raise ValueError(f"{count} models are over the limit of {limit} for these clients")
 
     def model_count(self) -> int:
         return int(self.params.models or self.federation.clusters)

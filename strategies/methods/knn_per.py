@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 from scipy.special import softmax
 
+from fedcond.strategies.core.label_shares import label_columns
 from fedcond.strategies.core.method import Client, Params
 from fedcond.strategies.core.protocols import OWN
 from fedcond.strategies.core.weights import Weights, prefixed, unpack
@@ -44,7 +45,7 @@ class KnnPerClient(Client):
         own = {
             "centre": centre,
             "keys": features - centre,
-            "votes": np.eye(self.learner.classes)[labels],
+            "votes": label_columns(labels, self.learner.classes),
             # An export must know the number of neighbours, so it is a shape and not a value.
             "widths": np.full(min(self.params.neighbours, len(labels)), self._width(features)),
             "mix": np.array([mix]),
@@ -61,6 +62,8 @@ class KnnPerClient(Client):
         closeness = 2 * (features - own["centre"]) @ keys.T - keys.square().sum(1)
         nearest, places = closeness.topk(widths.shape[0], dim=1)
         vote = ((nearest / widths).softmax(1).unsqueeze(2) * own["votes"][places]).sum(1)
+        if logits.shape[1] == 1:  # a quantity
+            return mix * vote + (1 - mix) * logits
         return (mix * vote + (1 - mix) * logits.softmax(1)).clamp_min(_FLOOR).log()
 
     def _width(self, features: NDArray[Any]) -> float:
@@ -81,6 +84,10 @@ class KnnPerClient(Client):
             rows = np.arange(count) * len(labels) // count
             votes = self._votes(features[rows], features, labels, left_out=rows)
             logits, labels = logits[rows], labels[rows]
+        if self.learner.classes == 1:
+            return min(
+                mixes, key=lambda m: np.square(m * votes + (1 - m) * logits - labels[:, None]).sum()
+            )
         shared = softmax(logits, axis=1)
 
         def cost(mix: float) -> tuple[int, float]:
@@ -98,7 +105,7 @@ class KnnPerClient(Client):
         left_out: NDArray[Any] | None = None,
     ) -> NDArray[Any]:
         """Return each query's vote. `left_out` gives the key that is the query itself."""
-        keys, one_hot = keys.astype(np.float64), np.eye(self.learner.classes)
+        keys, columns = keys.astype(np.float64), label_columns(labels, self.learner.classes)
         count = min(self.params.neighbours, len(keys) - (left_out is not None))
         norms, votes = np.square(keys).sum(axis=1), []
         for first in range(0, len(queries), _QUERIES_AT_ONCE):
@@ -109,7 +116,7 @@ class KnnPerClient(Client):
             places = np.argpartition(closeness, -count, axis=1)[:, -count:]
             nearest = np.take_along_axis(closeness, places, axis=1)
             shares = softmax(nearest / self._width(keys), axis=1)
-            votes.append(np.einsum("qk,qkc->qc", shares, one_hot[labels[places]]))
+            votes.append(np.einsum("qk,qkc->qc", shares, columns[places]))
         return np.concatenate(votes)
 
 

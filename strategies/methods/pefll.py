@@ -15,7 +15,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedcond.strategies.core import perceptron
 from fedcond.strategies.core.federation import Federation
-from fedcond.strategies.core.label_shares import class_counts
+from fedcond.strategies.core.label_shares import class_counts, label_columns
 from fedcond.strategies.core.method import Aggregate, Agreement, Client, Params
 from fedcond.strategies.core.optimizers import ServerOptimizer
 from fedcond.strategies.core.protocols import OWN
@@ -100,7 +100,7 @@ class PeFllClient(Client):
 
     def personalise(self, content: RecordDict) -> Weights:
         model = self._generated(unpack(content))
-        if not self.params.mask:
+        if not self.params.mask or self.learner.classes == 1:
             return model
         counts = class_counts(self.learner)
         return model | {f"{OWN}present": (counts > 0).astype(np.float32)}
@@ -121,7 +121,7 @@ class PeFllClient(Client):
         learner = self.learner
         rows = learner.coarse_inputs()
         if self.params.labels:
-            rows = np.hstack([rows, learner.labels[:, None] == np.arange(learner.classes)])
+            rows = np.hstack([rows, label_columns(learner.labels, learner.classes)])
         return perceptron.forward(under(EMBED, arrays), (rows * arrays[INPUTS]).astype(np.float32))
 
 

@@ -198,6 +198,7 @@ class PFedFda(FedAvg):
 
     Params = PFedFdaParams
     Client = PFedFdaClient
+    needs_classes = True
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)

@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from fedcond.errors import InputError
+from fedcond.partitions.agreement import agree
 from fedcond.partitions.dataset import Column, Samples
-from fedcond.partitions.schema import Description, agree, summarise
+from fedcond.partitions.description import Description, summarise
 from fedcond_app.learning.encoder import encoder_for
 
 

@@ -9,7 +9,7 @@ from helpers import invoke
 from fedcond.errors import InputError
 from fedcond.experiments.bench.contenders import Arena
 from fedcond.experiments.bench.peers.plain_cnn import Net, Workload
-from fedcond.partitions.schema import agreed_schema
+from fedcond.partitions.agreement import agreed_schema
 from fedcond_app.config.check import check_settings
 from fedcond_app.data.simulation import simulate
 from fedcond_app.learning.setup import ModelSetup

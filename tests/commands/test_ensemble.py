@@ -82,7 +82,8 @@ def test_measures_are_scikit_learns():
     y, predicted = rng.normal(size=(2, 90))
     parts = np.split(np.arange(90), [30])
     sums = [scoring.site_sums(predicted[p], y[p], p // 10 - p[0] // 10, 0.5, 1.0) for p in parts]
-    found, truth, alarm = scoring.measures(sums, "ab", 0), y >= 0.5, predicted >= 0.5
+    found = scoring.measures(sums, "ab", 0, ("mae", "rmse"))
+    truth, alarm = y >= 0.5, predicted >= 0.5
     expected = {
         "mae": metrics.mean_absolute_error(y, predicted),
         "rmse": metrics.root_mean_squared_error(y, predicted),
@@ -174,7 +175,7 @@ def test_predict_serves_the_chosen_combination(table, method):
         ("methods=medain", "did you mean 'median'"),
         ("choose=pooled", "federated combiners"),
         ("clients=11", "three each"),
-        ("label-column=steel", "must hold numbers"),
+        ("decision-threshold=f1", "needs a label of two classes"),
         ("method-args={given = {weights = {a = 1}}}", "must name each of site0"),
     ],
 )

@@ -15,6 +15,7 @@ from fedcond.experiments.studies.measures import over_seeds, paired
 from fedcond.experiments.studies.on_ray import run_trial
 from fedcond.experiments.studies.plan import Sweep, plan
 from fedcond_app.launch.launchers import launcher_for
+from fedcond_app.server.display import MEASURES
 
 
 def test_intervals_are_students():
@@ -44,7 +45,7 @@ def test_a_tie_needs_an_interval_within_the_margin(gaps, expected):
 
 def test_a_difference_that_rounds_to_zero_has_no_minus_sign():
     row = {"case": "a", "method": "b", "measure": "accuracy"} | paired(np.array([-1e-4, -1.1e-4]))
-    shown = shown_differences(pd.DataFrame([row])).iloc[0]
+    shown = shown_differences(pd.DataFrame([row]), {"a": MEASURES["accuracy"]}).iloc[0]
     assert (shown["mean: difference"], shown["95% interval"]) == ("+0.0", "+0.0 to +0.0")
 
 
@@ -59,7 +60,9 @@ def test_a_table_for_a_paper():
     summary = pd.DataFrame(rows, columns=["case", "method", "mean", "sd"]).assign(
         measure="accuracy"
     )
-    assert latex(*for_a_paper(summary, "accuracy")).splitlines() == [
+    assert latex(
+        *for_a_paper(summary, dict.fromkeys(["a_b", "c"], MEASURES["accuracy"]))
+    ).splitlines() == [
         r"\begin{tabular}{lrr}",
         r"\toprule",
         r"method & a\_b & c \\",
@@ -88,7 +91,7 @@ def test_the_report_of_a_sweep(tmp_path):
     invoke("report", "study")
     page = Path("study/report/index.html").read_text()
     assert (
-        page.count("data:image/png") == len(list(Path("study/report/figures").glob("*.png"))) == 6
+        page.count("data:image/png") == len(list(Path("study/report/figures").glob("*.png"))) == 8
     )
     assert not any(text in page for text in ("<script", "<b>", "http"))
     assert "8 of 32 trials have no result" in page

@@ -53,7 +53,7 @@ def test_a_sweep_chooses_on_validation_data_whatever_the_test_labels_are(sweep, 
     assert studies[0]["tuning"] == studies[1]["tuning"]
     slow, good, diverged = studies[0]["tuning"]
     assert [own["chosen"] for own in (slow, good, diverged)] == [False, True, False]
-    assert diverged["validation_accuracy"] is None
+    assert diverged["validation"] is None
     (trial,) = studies[0]["trials"]
     config = result_in(f"true/trials/{trial['id']}")["config"]
     assert (config["lr"], config["seed"], config["score-on"]) == (0.05, 0, "test")

@@ -10,6 +10,7 @@ from helpers import shared_data
 from PIL import Image
 
 from fedcond.errors import InputError
+from fedcond.partitions.pixels import as_bytes
 from fedcond.partitions.sources.named import read_named, with_cifar100_superclasses
 from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.sources.reading import read_source
@@ -36,7 +37,7 @@ def write_idx(folder, names=("train", "t10k"), prefix="", compress=False):
 
 
 def assert_is_the_digits(dataset):
-    assert np.array_equal(dataset.x[..., 0], IMAGES)
+    assert np.array_equal(as_bytes(dataset.x)[..., 0], IMAGES)
     assert [int(dataset.classes[label]) for label in dataset.y] == LABELS.tolist()
 
 
@@ -76,7 +77,7 @@ def test_npz(tmp_path, arrays):
     [
         ({"images": IMAGES}, "needs x and y"),
         ({"x": IMAGES, "y": LABELS[1:]}, "one entry for each"),
-        ({"x": IMAGES * np.nan, "y": LABELS}, "pixels must lie"),
+        ({"x": IMAGES * np.nan, "y": LABELS}, "NaN or infinity"),
         ({"x": IMAGES, "y": LABELS.astype(object)}, "without pickle"),
     ],
 )

@@ -126,7 +126,6 @@ def test_parquet(read, tmp_path):
         (CLEAN.replace("dose", "Age"), {}, "two columns named 'age'"),
         (CLEAN.replace("north,ill", ",ill"), {"client_column": "ward"}, "line 5: column 'ward' is"),
         ("id,label\n" + "".join(f"p{n},{n % 2}\n" for n in range(60)), {}, "ignore-columns"),
-        ("a,label\n" + "".join(f"1,{n}.5\n" for n in range(60)), {}, "quantities"),
         (HEADER + "\n", {}, "no rows"),
         ("", {}, "empty"),
         (b"PK\x03\x04", {}, "workbook"),
@@ -191,5 +190,5 @@ def test_label_map(read):
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(limits.MOST_TEXT_BYTES + 2**20)
-    with pytest.raises(InputError, match="over the limit of 256 MiB"):
+    with pytest.raises(InputError, match="over the limit of 1,024 MiB"):
         read_source(str(tmp_path / "huge.csv"), ReadOptions())

@@ -1,6 +1,7 @@
 """Files as users would bring them."""
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -28,3 +29,23 @@ def write_site_table(path, seed, rows=60, classes=("ill", "well")):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n".join(lines) + "\n")
     return path
+
+
+def write_rare_sites(folder, prevalences=(0.01, 0.025, 0.05), rows=3000, names=(0, 1), seed=0):
+    """Four markers, each 0.7 deviations higher in the ill. No model can pass an AUROC of 0.84."""
+    rng = np.random.default_rng(seed)
+    folder.mkdir()
+    for site, prevalence in enumerate(prevalences):
+        ill = rng.random(rows) < prevalence
+        markers = pd.DataFrame(rng.normal(0.7 * ill[:, None], 1, (rows, 4)), columns=list("abcd"))
+        table = markers.round(3).assign(label=np.where(ill, names[1], names[0]))
+        table.to_csv(folder / f"site{site}.csv", index=False)
+    return folder
+
+
+def doses(site, rows, seed=0, slope=30.0):
+    """A quantity in large units: a level of the site's own, a slope, and noise of 5."""
+    rng = np.random.default_rng([seed, site])
+    weight, age = rng.normal(size=(2, rows)).round(3)
+    label = 1000 + 40 * site + slope * weight + rng.normal(0, 5, rows)
+    return pd.DataFrame({"site": f"s{site}", "weight": weight, "age": age, "label": label.round(2)})

@@ -1,0 +1,100 @@
+"""ROC, precision-recall and calibration curves, and confusion matrices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedcond.experiments.report.page import Page
+from fedcond.experiments.report.style import add_legend, literal, looks, panels
+from fedcond.experiments.studies.measures import Study
+
+Pooled = Mapping[str, Any]
+
+_MOST_CASES, _MOST_MATRICES, _MOST_WRITTEN = 8, 12, 10
+_CURVES = {
+    "ROC": ("false_alarms", "recall", "false positive rate", "true positive rate"),
+    "precision and recall": ("recall", "precision", "recall", "precision"),
+    "calibration": ("predicted", "observed", "predicted probability", "observed share"),
+}
+
+
+def add_class_figures(page: Page, study: Study, against: str) -> None:
+    by_case: dict[str, dict[str, list[Pooled]]] = {}
+    for trial, result in study.completed:
+        if result.get("pooled"):
+            by_case.setdefault(trial.case, {}).setdefault(trial.method, []).append(result["pooled"])
+    draw_class_figures(page, dict(list(by_case.items())[:_MOST_CASES]), against)
+
+
+def draw_class_figures(
+    page: Page, by_case: Mapping[str, Mapping[str, list[Pooled]]], against: str
+) -> None:
+    """Among several cases, only the method `against` gets its matrices."""
+    if not by_case:
+        return
+    caption = (
+        "Over the training clients' tests together, with a line for each seed. With more than two "
+        "classes, each stands against the rest."
+    )
+    page.figure("roc", _curves(by_case), caption)
+    matrices = {
+        ", ".join(filter(None, [case, method])): runs
+        for case, methods in by_case.items()
+        for method, runs in methods.items()
+        if (len(by_case) == 1 or method == against) and runs[0]["confusion"]
+    }
+    if matrices:
+        shown = dict(list(matrices.items())[:_MOST_MATRICES])
+        caption = "Test samples of all seeds, shaded by their share of the true class."
+        page.figure("confusion", _confusion(shown), caption)
+
+
+def _curves(by_case: Mapping[str, Mapping[str, list[Pooled]]]) -> Figure:
+    look = looks(method for methods in by_case.values() for method in methods)
+    titles = []
+    for case, methods in by_case.items():
+        positive = next(iter(methods.values()))[0]["positive"]
+        titles += [
+            ", ".join(filter(None, [case, name, positive and f"of {positive}"])) for name in _CURVES
+        ]
+    figure, axes = panels(titles)
+    remaining = iter(axes)
+    for methods in by_case.values():
+        for (across, up, *labels), panel in zip(_CURVES.values(), remaining, strict=False):
+            start = [0] * (across == "false_alarms")
+            for method, own in (
+                (m, own) for m, runs in methods.items() for own in runs if up in own
+            ):
+                style: dict[str, Any] = look[method] | {
+                    "linewidth": 1,
+                    "alpha": 0.7,
+                    "label": literal(method),
+                }
+                style |= {} if across == "predicted" else {"marker": ""}
+                panel.plot(start + own[across], start + own[up], **style)
+            if across != "recall":
+                panel.axline((0, 0), slope=1, color="grey", linewidth=0.8, linestyle=":")
+            panel.set(xlabel=labels[0], ylabel=labels[1])
+    add_legend(figure)
+    return figure
+
+
+def _confusion(matrices: Mapping[str, list[Pooled]]) -> Figure:
+    figure, axes = panels(list(matrices))
+    for panel, runs in zip(axes, matrices.values(), strict=True):
+        classes = runs[0]["classes"]
+        counts = np.sum([own["confusion"] for own in runs if own["classes"] == classes], axis=0)
+        shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+        panel.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        names = [literal(name[:14]) for name in classes]
+        panel.set_xticks(range(len(names)), names, rotation=90 * (len(names) > 3), fontsize=7)
+        panel.set_yticks(range(len(names)), names, fontsize=7)
+        panel.set(xlabel="predicted", ylabel="true")
+        panel.grid(False)
+        for row, column in np.argwhere(counts) if len(names) <= _MOST_WRITTEN else ():
+            colour, size = "white" if shares[row, column] > 0.5 else "black", 11 - len(names) / 2
+            text = str(counts[row, column])
+            panel.text(column, row, text, ha="center", va="center", size=size, color=colour)
+    return figure

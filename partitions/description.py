@@ -1,0 +1,94 @@
+"""What a client says about its data before round 1, without sharing a row."""
+
+import numpy as np
+from pydantic import BaseModel
+
+from fedcond.partitions.dataset import Array, Samples
+from fedcond.partitions.names import natural_order
+from fedcond.partitions.pixels import Range, full_range
+from fedcond.partitions.population import Population
+
+_DOMINANT = 0.8
+
+
+class Summary(BaseModel, frozen=True, allow_inf_nan=False):
+    """One column or channel of one client's training data."""
+
+    name: str
+    count: int
+    missing: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+    categories: tuple[str, ...] | None = None
+
+
+class Description(BaseModel, frozen=True):
+    """All that a client says about its data before round 1, under every method."""
+
+    name: str
+    cluster: int = 0
+    seen: bool = True
+    train_examples: int
+    test_examples: int
+    fingerprint: str
+    classes: tuple[str, ...]
+    image_shape: tuple[int, ...] | None
+    summaries: tuple[Summary, ...]
+    pixel_range: Range | None = None  # of images that are deeper than bytes
+    target: Summary | None = None  # of labels that are quantities
+    dominant_class: str | None = None  # which holds four rows in five, where there are two at most
+
+
+def describe(population: Population, index: int, fingerprint: str = "") -> Description:
+    share, train = population.shares[index], population.train(index)
+    deep = train.x.ndim == 4 and train.x.dtype != np.uint8
+    return Description(
+        name=share.name,
+        cluster=share.cluster,
+        seen=share.seen,
+        train_examples=len(train),
+        test_examples=len(share.test),
+        fingerprint=fingerprint,
+        classes=train.classes,
+        image_shape=train.x.shape[1:] if train.x.ndim > 2 else None,
+        summaries=summarise(train),
+        pixel_range=full_range(train.x) if deep else None,
+        target=_moments("label", train.y) if train.y.dtype.kind == "f" else None,
+        dominant_class=_dominant_class(train),
+    )
+
+
+def summarise(samples: Samples) -> tuple[Summary, ...]:
+    if samples.x.ndim > 2:
+        of = _bytes if samples.x.dtype == np.uint8 else _moments
+        return tuple(of(str(c), samples.x[..., c]) for c in range(samples.x.shape[-1]))
+    summaries = []
+    for column, values in zip(samples.columns, samples.x.T, strict=True):
+        present = values[~np.isnan(values)]
+        summary = Summary(name=column.name, count=len(present))
+        if column.categories is not None:
+            met = natural_order(column.categories[int(code)] for code in np.unique(present))
+            summary = summary.model_copy(update={"categories": met})
+        elif len(present):
+            summary = _moments(column.name, present)
+        summaries.append(summary.model_copy(update={"missing": len(values) - len(present)}))
+    return tuple(summaries)
+
+
+def _moments(name: str, values: Array) -> Summary:
+    mean, variance = float(values.mean(dtype=np.float64)), float(values.var(dtype=np.float64))
+    return Summary(name=name, count=values.size, mean=mean, variance=variance)
+
+
+def _bytes(name: str, pixels: Array) -> Summary:
+    total = int(pixels.sum(dtype=np.uint64))
+    squares = int(np.square(pixels, dtype=np.uint16).sum(dtype=np.uint64))
+    variance = (squares * pixels.size - total**2) / (255 * pixels.size) ** 2
+    return Summary(name=name, count=pixels.size, mean=total / pixels.size / 255, variance=variance)
+
+
+def _dominant_class(samples: Samples) -> str | None:
+    if not 0 < len(samples.classes) <= 2:
+        return None
+    counts = np.bincount(samples.y)
+    return samples.classes[counts.argmax()] if counts.max() >= _DOMINANT * len(samples) else None

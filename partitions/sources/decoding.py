@@ -1,0 +1,121 @@
+"""From image files to one array."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array
+from fedcond.partitions.pixels import as_bytes, full_range, stretched
+from fedcond.partitions.sources.limits import require_within_memory_limit
+from fedcond.partitions.sources.options import ReadOptions
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Source = TypeVar("Source")
+
+_LARGEST_KEPT_SIDE = 64
+_USUAL_SIDE = 32
+_MOST_PIXELS = 100_000_000
+
+
+def read_images(files: Sequence[Path], options: ReadOptions) -> Array:
+    return decode(files, _opened, options)
+
+
+def decode(
+    sources: Sequence[Source],
+    opened: Callable[[Source], AbstractContextManager["Image"]],
+    options: ReadOptions,
+) -> Array:
+    """Bring images to one size and mode: their own if they agree and are small.
+
+    They are bytes, unless all are deeper or a trained model is. Then they keep their units.
+    """
+    headers, depths = set(), []
+    for source in sources:
+        with opened(source) as image:
+            headers.add((image.height, image.width, _is_grey(image)))
+            depths.append(_is_deep(image) and options.revision > 1)
+            if image.mode.startswith("RGB") and "RGB;16" in str(getattr(image, "tile", "")):
+                options.note("colour images of 16 bits are read by their upper 8 bits alone")
+    size, channels = _common_form(headers, options)
+    kind = np.dtype(np.float32 if (deep := np.array(depths)).any() else np.uint8)
+    count = len(sources) * size[0] * size[1] * channels
+    require_within_memory_limit(count * kind.itemsize, "these images")
+    pixels = np.empty((len(sources), *size, channels), kind)
+    for place, source in enumerate(sources):
+        with opened(source) as image:
+            pixels[place] = _to_pixels(image, size, channels, deep[place])
+    if deep.all() or not deep.any():
+        return pixels
+    span = options.pixel_range or full_range(pixels[deep])
+    options.note(
+        f"the 255 of {(~deep).sum()} 8-bit image(s) stands for the deeper ones' {span[1]:g}"
+    )
+    if options.pixel_range:
+        pixels[~deep] = stretched(pixels[~deep].astype(np.uint8), span)
+        return pixels
+    pixels[deep] = as_bytes(pixels[deep], span)
+    return pixels.astype(np.uint8)
+
+
+def _common_form(
+    headers: set[tuple[int, int, bool]], options: ReadOptions
+) -> tuple[tuple[int, int], int]:
+    if options.image_channels == 2:
+        raise InputError("image-channels must be 1 or 3")
+    sizes = {(height, width) for height, width, _ in headers}
+    keep = len(sizes) == 1 and max(min(sizes)) <= _LARGEST_KEPT_SIDE
+    if not keep and not options.image_size:
+        options.note(f"resized the images to {_USUAL_SIDE}x{_USUAL_SIDE}; see image-size")
+    size = options.image_size or (min(sizes) if keep else (_USUAL_SIDE, _USUAL_SIDE))
+    return size, options.image_channels or (1 if all(grey for *_, grey in headers) else 3)
+
+
+def _is_deep(image: "Image") -> bool:
+    return image.mode == "F" or image.mode.startswith("I")
+
+
+def _is_grey(image: "Image") -> bool:
+    return image.mode in ("1", "L", "LA") or _is_deep(image)
+
+
+def _to_pixels(image: "Image", size: tuple[int, int], channels: int, deep: bool) -> Array:
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if deep:
+        values = np.asarray(image, dtype=np.float32)
+        if not np.isfinite(values).all():
+            raise ValueError("it holds NaN or infinity")
+        values = np.asarray(Image.fromarray(values).resize(size[::-1], Image.Resampling.BILINEAR))
+        return (values if image.mode == "F" else np.rint(values))[..., None]
+    if _is_deep(image):  # as revision 1 has it
+        values = np.asarray(image, dtype=np.float64)
+        top = 65535 if "16" in image.mode or values.max() > 255 else 255 if values.max() > 1 else 1
+        image = Image.fromarray(np.rint(values * 255 / top).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB")
+    return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR)).reshape(*size, channels)
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator["Image"]:
+    from PIL import Image
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            with Image.open(file) as image:
+                if image.width * image.height > _MOST_PIXELS:
+                    raise ValueError(f"it has over {_MOST_PIXELS:,} pixels")
+                yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {file}: {error}") from None
