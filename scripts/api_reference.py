@@ -9,6 +9,7 @@ from typing import Any
 
 import fedcond
 from fedcond.strategies.core.protocols import Learner, Store
+from fedcond_app.serving.answers import Predictor
 from fedcond_app.serving.network import ClientModel
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -33,7 +34,8 @@ def signature(name: str, function: Any) -> str:
 
 
 def members(kind: type) -> Iterator[str]:
-    for name, member in vars(kind).items():
+    inherited = vars(Predictor) if issubclass(kind, Predictor) else {}  # which has no entry
+    for name, member in {**inherited, **vars(kind)}.items():
         function = getattr(member, "fget", None) or getattr(member, "__func__", member)
         if name[0] != "_" and inspect.isfunction(function) and function.__doc__:
             title = name if isinstance(member, property) else signature(name, function)

@@ -57,7 +57,8 @@ def _curves(by_case: Mapping[str, Mapping[str, list[Pooled]]]) -> Figure:
     for case, methods in by_case.items():
         positive = next(iter(methods.values()))[0]["positive"]
         titles += [
-            ", ".join(filter(None, [case, name, positive and f"of {positive}"])) for name in _CURVES
+            ", ".join(filter(None, [case, name, positive and f"class {positive}"]))
+            for name in _CURVES
         ]
     figure, axes = panels(titles)
     remaining = iter(axes)
@@ -93,7 +94,7 @@ def _confusion(matrices: Mapping[str, list[Pooled]]) -> Figure:
         panel.set_yticks(range(len(names)), names, fontsize=7)
         panel.set(xlabel="predicted", ylabel="true")
         panel.grid(False)
-        for row, column in np.argwhere(counts) if len(names) <= _MOST_WRITTEN else ():
+        for row, column in np.ndindex(counts.shape) if len(names) <= _MOST_WRITTEN else ():
             colour, size = "white" if shares[row, column] > 0.5 else "black", 11 - len(names) / 2
             text = str(counts[row, column])
             panel.text(column, row, text, ha="center", va="center", size=size, color=colour)

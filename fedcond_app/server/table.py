@@ -35,6 +35,8 @@ def result_table(results: Mapping[str, Sequence[Mapping[str, Any]]], title: str 
     columns = {name: (prefix + lead.key, lead) for name, prefix in parts.items()}
     columns |= {name: (key, MEASURES[key]) for name, key in _BESIDE[lead.key].items()}
     costs = ("bytes", "seconds") if lead.key == "accuracy" else ()  # the others need the room
+    if not costs and all(s.get(columns["unseen"][0]) is None for own in done.values() for s in own):
+        del columns["unseen"]
     heading = Text(": ".join(filter(None, [title, _HEADINGS[lead.key]])))
     table = Table(
         title=heading, box=box.SIMPLE_HEAD, title_justify="left", collapse_padding=not costs

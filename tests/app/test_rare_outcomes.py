@@ -26,7 +26,7 @@ def sites(tmp_path):
 def test_auroc_leads_and_a_site_without_cases_is_shown_as_such(sites, tmp_path, capsys):
     invoke("run", "dataset=sites/", "method=fedavg", "rounds=5", "--out", "run")
     said, result = " ".join(capsys.readouterr().out.split()), result_in("run")
-    assert "mean worst unseen AUPRC balanced accuracy majority" in said
+    assert "mean worst AUPRC balanced accuracy majority" in said
     assert "the tests of site0 hold one class" in said
     first, *others = result["clients"]
     assert (first["one_class"], first["auroc"], first["macro_f1"]) == (True, None, None)
