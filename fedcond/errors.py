@@ -1,7 +1,7 @@
 """How a run ends badly: bad input is exit status 2, a failure while running is 1."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -10,6 +10,14 @@ class InputError(ValueError):
 
 class NoLabelsError(InputError):
     """Labels are needed, and the data has inputs alone."""
+
+
+class PrivateError(InputError):
+    """The message quotes a site's data. `public` says as much as may leave the site."""
+
+    def __init__(self, message: str, public: str = "") -> None:
+        super().__init__(message)
+        self.public = public
 
 
 class RunError(RuntimeError):
@@ -29,8 +37,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"choose from {listing(words, most=20)}" if words else "it takes none"
 
 
-def listing(items: Iterable[object], most: int = 6) -> str:
+def require_none(faults: Sequence[str], lead: str = "") -> None:
+    """Name all faults at once, so that one round of corrections is enough."""
+    if faults:
+        raise InputError(lead + listing(faults, most=30, between="; "))
+
+
+def listing(items: Iterable[object], most: int = 6, between: str = ", ") -> str:
     """Join items for a message, cutting a long list short."""
     words = [str(item) for item in items]
     rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
+    return between.join(words[:most]) + rest

@@ -4,9 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from fedcond.errors import InputError, listing, suggestion
+from fedcond.errors import InputError, listing, require_none, suggestion
+from fedcond.partitions.codings import other_codings
 from fedcond.partitions.dataset import form_of
 from fedcond.partitions.description import Description, Summary, describe
+from fedcond.partitions.misfits import chosen_columns, differing_columns, differing_kinds
 from fedcond.partitions.names import loose_positions, merge_names, natural_order, only_marks
 from fedcond.partitions.pixels import Range, widest
 from fedcond.partitions.population import Population
@@ -24,22 +26,29 @@ def agreed_schema(population: Population, *, standardize: bool) -> Schema:
     return agree(descriptions, standardize=standardize)
 
 
-def agree(descriptions: Sequence[Description], *, standardize: bool, positive: str = "") -> Schema:
+def agree(
+    descriptions: Sequence[Description],
+    *,
+    standardize: bool,
+    positive: str = "",
+    columns: str = "same",
+) -> Schema:
     """Merge the training clients' descriptions, or name those that do not fit."""
-    require_same_form(descriptions)
+    require_same_form(descriptions, columns)
     training = [d for d in descriptions if d.seen]
     if not training:
         raise InputError("every client is unseen, so none is left to train")
     span = widest(d.pixel_range for d in training)
-    by_name = [{s.name.casefold(): _within(span, d, s) for s in d.summaries} for d in training]
-    features = tuple(
-        _feature(first.name, [own[first.name.casefold()] for own in by_name], standardize)
-        for first in training[0].summaries
-    )
+    features, notes = _features(training, span, columns, standardize)
     classes = merge_names([d.classes for d in descriptions])
+    targets = [d.target for d in training if d.target]
+    if len(classes) < 2 and any(d.unnamed_classes for d in descriptions):
+        raise InputError(
+            "fewer than two classes have min-count rows at any site: name them in label-map or "
+            "in a schema, or set task=regression if the label is a quantity"
+        )
     if len(classes) == 1:
         raise InputError(f"all clients together have only the class {listing(classes)}")
-    targets = [d.target for d in training if d.target]
     schema = Schema(
         classes=classes,
         image_shape=training[0].image_shape,
@@ -47,12 +56,35 @@ def agree(descriptions: Sequence[Description], *, standardize: bool, positive: s
         pixel_range=span,
         target=_feature("label", targets, standardize=True) if targets else None,
         positive=_positive(classes, training, positive),
+        fills_absent=columns == "all",
+        notes=notes,
     )
     if not schema.image_shape:
         (inputs,), source = schema.input_shape, "the table, with a column for each category,"
         require_at_most(inputs, MOST_INPUTS, "columns", source)
         require_within_memory_limit(8 * inputs * max(d.train_examples for d in training), source)
     return schema
+
+
+def _features(
+    training: list[Description], span: Range | None, columns: str, standardize: bool
+) -> tuple[tuple[Feature, ...], tuple[str, ...]]:
+    names, note = chosen_columns([[s.name for s in d.summaries] for d in training], columns)
+    by_name = [{s.name.casefold(): _within(span, d, s) for s in d.summaries} for d in training]
+    features, dropped = [], []
+    for name in names:
+        each = [own.get(name.casefold(), Summary(name=name, count=0, missing=1)) for own in by_name]
+        nameless = any(s.has_rare for s in each) and not any(s.categories for s in each)
+        if nameless or any(summary.left_out for summary in each):
+            dropped.append(name)
+        else:
+            features.append(_feature(name, each, standardize))
+    if not features:
+        raise InputError("every column is an id, free text, or too rare under min-count")
+    private = (
+        dropped and f"left out {listing(dropped)}: ids, free text, or too rare under min-count"
+    )
+    return tuple(features), tuple(own for own in (note, private) if own)
 
 
 def _within(span: Range | None, description: Description, summary: Summary) -> Summary:
@@ -64,58 +96,47 @@ def _within(span: Range | None, description: Description, summary: Summary) -> S
     return summary.model_copy(update=moments)
 
 
+def named_positive(classes: tuple[str, ...], named: str) -> int | None:
+    if not named:
+        return None
+    if len(classes) != 2:
+        raise InputError(f"positive-class needs two classes, but there are {len(classes)}")
+    if (place := int(loose_positions([named], classes)[0])) < 0:
+        raise InputError(f"positive-class={named} is no class; {suggestion(named, classes)}")
+    return place
+
+
 def _positive(classes: tuple[str, ...], training: list[Description], named: str) -> int | None:
     """Of two classes it is the last, unless that dominates at clients that hold most rows."""
-    if len(classes) != 2:
-        if named:
-            raise InputError(f"positive-class needs two classes, but there are {len(classes)}")
-        return None
-    if named:
-        if (place := int(loose_positions([named], classes)[0])) < 0:
-            raise InputError(f"positive-class={named} is no class; {suggestion(named, classes)}")
-        return place
+    if named or len(classes) != 2:
+        return named_positive(classes, named)
     last = loose_positions([d.dominant_class or "" for d in training], classes) == 1
     sizes = [d.train_examples for d in training]
     return int(2 * (last @ sizes) <= sum(sizes))
 
 
-def require_same_form(descriptions: Sequence[Description]) -> None:
-    """Name the clients whose images, columns or classes do not fit the majority's."""
+def require_same_form(descriptions: Sequence[Description], columns: str = "same") -> None:
+    """Name all clients whose images, columns or classes do not fit the others'."""
     forms = [_form(description) for description in descriptions]
-    usual_form = Counter(forms).most_common(1)[0][0]
-    columns = [frozenset(s.name.casefold() for s in d.summaries) for d in descriptions]
-    usual_columns = Counter(columns).most_common(1)[0][0]
-    misfits = []
-    for description, form, own in zip(descriptions, forms, columns, strict=True):
-        if form != usual_form:
-            misfits.append(f"{description.name} has {form}, not {usual_form}")
-            continue
-        for verb, odd in (("lacks", usual_columns - own), ("alone has", own - usual_columns)):
-            if odd:
-                misfits.append(f"{description.name} {verb} the column(s) {listing(sorted(odd))}")
-    misfits = misfits or _kind_conflicts(descriptions) + _class_conflicts(descriptions)
-    if misfits:
-        raise InputError(f"the clients' data do not fit together: {'; '.join(misfits[:6])}")
-
-
-def _kind_conflicts(descriptions: Sequence[Description]) -> list[str]:
-    holders: dict[tuple[str, bool], str] = {}
-    for description in descriptions:
-        for summary in description.summaries:
-            if summary.count and not only_marks(summary.categories):
-                key = (summary.name.casefold(), summary.categories is None)
-                holders.setdefault(key, description.name)
-    return [
-        f"column {column!r} holds numbers at {holder} but text at {holders[column, False]}"
-        for (column, numeric), holder in holders.items()
-        if numeric and (column, False) in holders
-    ]
+    usual = Counter(forms).most_common(1)[0][0]
+    pairs = list(zip(descriptions, forms, strict=True))
+    faults = [f"{d.name} has {form}, not {usual}" for d, form in pairs if form != usual]
+    alike = [description for description, form in pairs if form == usual]
+    if columns == "same":
+        faults += differing_columns((d.name, [s.name for s in d.summaries]) for d in alike)
+    faults += differing_kinds(
+        (d.name, s.name, s.categories) for d in alike for s in d.summaries if s.count
+    )
+    faults += _class_conflicts([description for description in alike if description.classes])
+    require_none(
+        faults and faults + other_codings(alike), "the clients' data do not fit together: "
+    )
 
 
 def _class_conflicts(descriptions: Sequence[Description]) -> list[str]:
     """Find a client that seems to name its classes another way: the rest share theirs."""
     sets = [frozenset(name.casefold() for name in d.classes) for d in descriptions]
-    usual, holders = Counter(sets).most_common(1)[0]
+    usual, holders = max(Counter(sets).items(), key=lambda item: item[1], default=(frozenset(), 0))
     if len(usual) < 2 or (holders < 2 and len(sets) > 2):
         return []
     return [
@@ -128,8 +149,10 @@ def _class_conflicts(descriptions: Sequence[Description]) -> list[str]:
 def _feature(name: str, summaries: list[Summary], standardize: bool) -> Feature:
     categories = natural_order(name for s in summaries for name in s.categories or ())
     has_gaps = any(summary.missing or summary.categories for summary in summaries)
-    summaries = [summary for summary in summaries if summary.categories is None]
+    every, summaries = summaries, [summary for summary in summaries if summary.categories is None]
     if categories and not (only_marks(categories) and any(s.count for s in summaries)):
+        if any(summary.has_rare for summary in every):
+            return Feature.with_other(name, categories)
         return Feature(name=name, categories=categories)
     count = sum(summary.count for summary in summaries)
     if not count or not standardize:

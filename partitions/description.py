@@ -20,6 +20,8 @@ class Summary(BaseModel, frozen=True, allow_inf_nan=False):
     mean: float = 0.0
     variance: float = 0.0
     categories: tuple[str, ...] | None = None
+    has_rare: bool = False  # categories whose names are withheld
+    left_out: bool = False  # as an id or free text
 
 
 class Description(BaseModel, frozen=True):
@@ -37,6 +39,10 @@ class Description(BaseModel, frozen=True):
     pixel_range: Range | None = None  # of images that are deeper than bytes
     target: Summary | None = None  # of labels that are quantities
     dominant_class: str | None = None  # which holds four rows in five, where there are two at most
+    unnamed_classes: bool = False  # whether it holds classes beyond those that it names
+    # Only a simulation tells these:
+    held_classes: tuple[str, ...] | None = None
+    would_withhold: bool = False
 
 
 def describe(population: Population, index: int, fingerprint: str = "") -> Description:

@@ -3,10 +3,12 @@
 import numpy as np
 from pydantic import BaseModel
 
-from fedcond.errors import InputError, listing
+from fedcond.errors import InputError, PrivateError, listing
 from fedcond.partitions.dataset import Array, Samples, form_of
 from fedcond.partitions.names import loose_positions, only_marks, recode
 from fedcond.partitions.pixels import BYTES, Range, as_bytes, stretched
+
+_OTHER = "other"
 
 
 class Feature(BaseModel, frozen=True):
@@ -15,6 +17,12 @@ class Feature(BaseModel, frozen=True):
     scale: float = 1.0
     has_gaps: bool = False
     categories: tuple[str, ...] | None = None
+    other: int | None = None  # the category that takes in all that are not named
+
+    @classmethod
+    def with_other(cls, name: str, named: tuple[str, ...]) -> "Feature":
+        categories = named if _OTHER in named else (*named, _OTHER)
+        return cls(name=name, categories=categories, other=categories.index(_OTHER))
 
 
 class Schema(BaseModel, frozen=True):
@@ -26,6 +34,7 @@ class Schema(BaseModel, frozen=True):
     pixel_range: Range | None = None  # of images that came in more depth than bytes
     target: Feature | None = None  # a quantity's mean and scale
     positive: int | None = None  # of two classes, the one that is looked for
+    fills_absent: bool = False  # whether a column that the data lacks is read as gaps
     notes: tuple[str, ...] = ()  # what reading the data dropped, merged or passed over
 
     @property
@@ -73,13 +82,16 @@ class Schema(BaseModel, frozen=True):
             mine, agreed = form_of(samples.x.shape[1:]), form_of(self.image_shape or ())
             raise InputError(f"the data is {mine}, but the model takes {agreed}")
         places = loose_positions([f.name for f in self.features], [c.name for c in samples.columns])
-        if lacking := [f.name for f, place in zip(self.features, places, strict=True) if place < 0]:
+        lacking = [f.name for f, place in zip(self.features, places, strict=True) if place < 0]
+        if lacking and not self.fills_absent:
             raise InputError(f"the data lacks the column(s) {listing(lacking)}")
         x: Array = samples.x[:, places]
         for at, (feature, place) in enumerate(zip(self.features, places, strict=True)):
-            own = samples.columns[place].categories
-            if own is not None and feature.categories is not None:
-                x[:, at] = recode(x[:, at], loose_positions(own, feature.categories))
+            own = samples.columns[place].categories if place >= 0 else ()
+            if own and feature.categories is not None:
+                codes = loose_positions(own, feature.categories)
+                unnamed = -1 if feature.other is None else feature.other
+                x[:, at] = recode(x[:, at], np.where(codes < 0, unnamed, codes))
             elif only_marks(own):
                 x[:, at] = np.nan
             elif (own is None) != (feature.categories is None) and not np.isnan(x[:, at]).all():
@@ -94,7 +106,9 @@ class Schema(BaseModel, frozen=True):
         labels: Array = loose_positions(samples.classes, self.classes)[samples.y]
         if (labels < 0).any():
             strange = samples.classes[samples.y[labels.argmin()]]
-            raise InputError(
-                f"class {strange!r} is not one of the model's: {listing(self.classes)}"
+            raise PrivateError(
+                f"class {strange!r} is not one of the model's: {listing(self.classes)}",
+                f"it holds a class beyond {listing(self.classes)}, which its own log names; "
+                "list that in label-map or in a schema",
             )
         return labels

@@ -19,10 +19,10 @@ from fedcond.partitions.agreement import agreed_schema
 from fedcond_app.config.base import inline_toml
 from fedcond_app.config.settings import Settings
 from fedcond_app.data.simulation import simulate
+from fedcond_app.launch.bundles import write_app
 from fedcond_app.launch.offline import private_environment
 from fedcond_app.launch.processes import Processes, last_lines
 from fedcond_app.launch.simulation import own_superlink
-from fedcond_app.launch.submission import write_app
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.storage.checkpoints import Checkpoints
 from fedcond_app.storage.files import read_json

@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 from fedcond.errors import InputError, RunError
-from fedcond.experiments.commands import deploy, serve
+from fedcond.experiments.commands import deploy, serve, site
 from fedcond.experiments.commands.arguments import (
     Config,
     Engine,
@@ -191,6 +191,7 @@ def settings(
 
 
 app.add_typer(deploy.app, name="deploy")
+app.add_typer(site.app, name="site")
 
 
 def _once(said: set[str]) -> Callable[[logging.LogRecord], bool]:

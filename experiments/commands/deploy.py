@@ -26,6 +26,7 @@ def init(
     public_key: Annotated[
         list[str] | None, Option(metavar="NAME=FILE", help="A site that has made its own key.")
     ] = None,
+    gpus: Annotated[bool, Option("--gpus", help="The sites' containers ask for GPUs.")] = False,
 ) -> None:
     """Write certificates, keys, start scripts and a Compose file."""
     from fedcond_app.deploy.kit import ServerConfig, write_kit
@@ -35,8 +36,41 @@ def init(
         raise InputError("--public-key takes NAME=FILE")
     server = ServerConfig(listen="0.0.0.0", port=port, link_port=link_port)
     keys = {name: Path(file) for name, _, file in pairs}
-    write_kit(out, read_list(sites, "--sites"), host, server, keys)
+    write_kit(out, read_list(sites, "--sites"), host, server, keys, gpus=gpus)
     typer.echo(f"Keep {out / 'server'}, and give each site only its own folder in {out / 'sites'}.")
+
+
+@app.command()
+def add_site(
+    folder: ServerFolder,
+    name: str,
+    *,
+    public_key: Annotated[Path | None, Option(help="If the site has made its own key.")] = None,
+    out: Annotated[Path | None, Option(help="By default beside the other sites' folders.")] = None,
+) -> None:
+    """Write the folder of one more site, and admit its key."""
+    from fedcond_app.deploy import kit
+
+    typer.echo(f"Give {kit.add_site(folder, name, public_key, out)} to that site, privately.")
+
+
+@app.command()
+def status(folder: ServerFolder) -> None:
+    """Show which sites are online, and the runs."""
+    from fedcond_app.deploy import operations
+
+    for kind, states in zip(("site", "run"), operations.status(folder), strict=True):
+        for name, state in states.items():
+            typer.echo(f"{kind} {name}: {state}")
+
+
+@app.command()
+def stop(folder: ServerFolder) -> None:
+    """Stop the runs in progress. The server and the sites stay up."""
+    from fedcond_app.deploy import operations
+
+    stopped = ", ".join(operations.stop(folder))
+    typer.echo(f"Stopped run {stopped}; --resume goes on." if stopped else "No run is in progress.")
 
 
 @app.command()

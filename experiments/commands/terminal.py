@@ -26,6 +26,7 @@ class Bar(Observer):
         self._shown = shown
         self._task = shown.add_task(label, total=total)
         self.offset = 0
+        self._said: set[str] = set()
 
     def label(self, text: str) -> None:
         self._shown.update(self._task, description=text)
@@ -37,7 +38,9 @@ class Bar(Observer):
         self.reach(progress.round)
 
     def warn(self, text: str) -> None:
-        warn(text)
+        if text not in self._said:  # each trial of a comparison meets the same clients
+            self._said.add(text)
+            warn(text)
 
 
 @contextmanager

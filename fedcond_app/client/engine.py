@@ -17,6 +17,7 @@ class ClientEngine:
 
     shares_data = True  # whether samples may leave a client, as references and Others need
     shares_disk = True  # if not, a client's files must outlast a power cut, and serve on their own
+    overall_budget: tuple[float, float] | None = None  # epsilon and delta, over all runs
 
     def __init__(self) -> None:
         self._states: dict[int, RecordDict] = defaultdict(RecordDict)
@@ -53,8 +54,8 @@ class AtSite(ClientEngine):
 
     shares_data = shares_disk = False
 
-    def __init__(self, state: RecordDict) -> None:
-        self._state = state
+    def __init__(self, state: RecordDict, budget: tuple[float, float] | None = None) -> None:
+        self._state, self.overall_budget = state, budget
 
     def place(self, node: int) -> int:
         return 0

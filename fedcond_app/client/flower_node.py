@@ -10,10 +10,11 @@ from flwr.app import Context, Message
 from flwr.common import log
 from threadpoolctl import threadpool_limits
 
-from fedcond.errors import InputError, one_line
+from fedcond.errors import InputError, PrivateError, one_line
 from fedcond.partitions.spill import unspill
 from fedcond_app.client.engine import AtSite, OnRay
 from fedcond_app.client.host import Host
+from fedcond_app.client.outbox import record_reply
 from fedcond_app.client.site_config import Site
 from fedcond_app.config.check import whole_settings
 from fedcond_app.storage.run_folder import RunFolder
@@ -55,16 +56,38 @@ def _simulation(context: Context, folder: RunFolder) -> Workers:
 def _site(context: Context, token: str) -> Callable[[ClientMessage], Message]:
     try:
         site = Site(context.node_config)
+    except InputError as error:
+        reason = f"its node config is wrong: {error}"
+        return lambda sent: failure(sent.message, reason)
+    answer = _answerer(site, context, token)
+
+    def recorded(sent: ClientMessage) -> Message:
+        reply = answer(sent)
+        record_reply(
+            site.state, token, sent.context.round, sent.message.metadata.message_type, reply
+        )
+        return reply
+
+    return recorded
+
+
+def _answerer(site: Site, context: Context, token: str) -> Callable[[ClientMessage], Message]:
+    try:
         settings = site.settings(whole_settings(context.run_config))
         settings.loaded_mods()
     except InputError as error:
-        reason = f"its node config or the run's settings are wrong: {error}"
+        reason = f"site {site.name}: {error}"
         return lambda sent: failure(sent.message, reason)
     try:
         population = site.population(settings)
-    except (InputError, OSError) as error:
+    except Exception as error:
         # The reader's message may quote the data, so it stays in this site's log.
         log(ERROR, "fedcond: %s", one_line(error))
-        reason = f"site {site.name} cannot read its data; its own log says why"
+        why = error.public if isinstance(error, PrivateError) else "its own log says why"
+        reason = f"site {site.name} cannot read its data; {why}"
         return lambda sent: failure(sent.message, reason)
-    return Host(AtSite(context.state), settings, population, RunFolder(site.state / token)).handle
+    policy = site.policy
+    engine = AtSite(
+        context.state, (policy.dp_epsilon, policy.dp_delta) if policy.dp_epsilon else None
+    )
+    return Host(engine, settings, population, RunFolder(site.state / token)).handle

@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
-from fedcond.errors import one_line
+from fedcond.errors import PrivateError, one_line
 from fedcond.partitions.population import Population
 from fedcond.strategies.core.foreign import BUFFERS
 from fedcond_app.client.engine import ClientEngine
 from fedcond_app.client.ensemble import EnsembleRunner
 from fedcond_app.client.state import ClientState
 from fedcond_app.config.ensemble import EnsembleSettings
+from fedcond_app.config.plugins import BUILT_IN
 from fedcond_app.config.settings import RunSettings, Settings
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.transport.messages import (
+    CHECK,
     DESCRIBE,
     REWIND,
     ClientMessage,
@@ -64,6 +66,9 @@ class Host:
                 return call(sent.message, context)
         except Exception as error:
             _LOG.debug("client %s failed", sent.client, exc_info=True)
+            if isinstance(error, PrivateError) and not self._engine.shares_data:
+                _LOG.error("fedcond: %s", error)
+                return failure(sent.message, error.public)
             return failure(sent.message, one_line(error))
 
     def cancel(self) -> None:
@@ -73,18 +78,32 @@ class Host:
         client = self._clients[self._engine.place(context.node_id)]
         kind = message.metadata.message_type
         if kind == DESCRIBE:
-            described = text_record(description=client.describe().model_dump_json())
-            return Message(described, reply_to=message)
+            description, withheld = client.describe(self._settings)
+            for note in withheld:
+                _LOG.warning("fedcond: %s", note)
+            return Message(text_record(description=description.model_dump_json()), reply_to=message)
+        if kind == CHECK:
+            assert round_context.data_schema is not None
+            client.require_fitting(round_context.data_schema)
+            return Message(RecordDict(), reply_to=message)
         client.check_identity(round_context)
         if kind == REWIND:
             return Message(text_record(damage=client.rewind(round_context.round)), reply_to=message)
-        with self._lock:
-            if (statistic := round_context.statistic) not in self._runners:
-                self._runners = {statistic: self._new_runner(round_context)}
-            answer = partial(self._runners[statistic].answer, client, round_context)
+        answer = partial(self._run, client, round_context)
+        if self._config.get("secure-aggregation") and kind != MessageType.EVALUATE:
+            from fedcond_app.client.masking import masked
+
+            return masked(message, context, answer)
         if kind == MessageType.TRAIN and _asks_for_clipping(message):
             return _clipped(message, context, answer)
         return answer(message)
+
+    def _run(self, client: ClientState, round_context: RoundContext, message: Message) -> Message:
+        with self._lock:
+            if (statistic := round_context.statistic) not in self._runners:
+                self._runners = {statistic: self._new_runner(round_context)}
+            runner = self._runners[statistic]
+        return runner.answer(client, round_context, message)
 
     def _new_runner(self, context: RoundContext) -> "EnsembleRunner | NetworkRunner":
         schema = context.data_schema
@@ -94,6 +113,12 @@ class Host:
         from fedcond_app.client.network import NetworkRunner  # introductions do without torch
 
         assert isinstance(self._settings, Settings)
+        # A site's policy has seen the settings, so no message may name other code.
+        usual = ("none",) if self._settings.private else ("none", *BUILT_IN["statistic"])
+        if context.statistic not in (None, *usual) and not self._engine.shares_data:
+            raise PermissionError(
+                f"the run's settings do not name the statistic {context.statistic}"
+            )
         settings = self._settings.replacing(statistic=context.statistic or self._settings.statistic)
         return NetworkRunner(settings, schema, self._cancelled)
 

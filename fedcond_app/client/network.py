@@ -1,6 +1,7 @@
 """What a client does with a network: train it, or make it its own and score it."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.method import Client
 from fedcond.strategies.core.weights import Weights, digest, from_record, to_record, unpack
+from fedcond_app.client.budget import Budget
 from fedcond_app.client.state import ClientState
 from fedcond_app.client.training_data import TrainingData
 from fedcond_app.config.settings import Settings
@@ -21,7 +23,7 @@ from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.machine import keep_freed_memory
 from fedcond_app.learning.measures import sums_of
 from fedcond_app.learning.setup import ModelSetup
-from fedcond_app.learning.statistics import scaled
+from fedcond_app.learning.statistics import scaled, scaling_sums
 from fedcond_app.learning.tallies import tally
 from fedcond_app.storage.card import Card, Entry
 from fedcond_app.storage.files import write_arrays
@@ -44,21 +46,47 @@ class NetworkRunner:
         kind, now = message.metadata.message_type, context.round
         data = self._training_data(state, self._settings.task_of(now))
         if kind == STATISTIC:
-            if data.statistic is None or self._settings.statistic_scaling != "federated":
-                raise PermissionError("the statistic is sent for federated scaling only")
-            statistic = to_record({"statistic": data.statistic})
-            return Message(RecordDict({"statistic": statistic}), reply_to=message)
+            return Message(self._statistic(data), reply_to=message)
         training = kind != MessageType.EVALUATE
+        if training and not state.share.seen:
+            raise PermissionError("this client is unseen, and does not train")
         learner = self._learner(state, data, context, message.metadata.dst_node_id, training)
         store = state.store().at(now - training, now, context.kept_rounds)
         client = self._setup.client(learner, store, context.agreed)
+        client.noisy_counts = data.noisy_counts
         if kind == SURVEY:
-            answer = to_record(client.survey(unpack(message.content)))
-            return Message(RecordDict({"arrays": answer}), reply_to=message)
+            answer = self._survey(client, learner, data, unpack(message.content))
+            return Message(RecordDict({"arrays": to_record(answer)}), reply_to=message)
         if training:
             return Message(_train(client, store, message.content), reply_to=message)
         content = self._evaluate(client, learner, state, context, message.content)
         return Message(content, reply_to=message)
+
+    def _statistic(self, data: TrainingData) -> RecordDict:
+        statistic, shown = self._setup.statistic, bool(len(data.open_rows))
+        if (
+            not statistic
+            or data.statistic is None
+            or self._settings.statistic_scaling != "federated"
+        ):
+            raise PermissionError("the statistic is sent for federated scaling only")
+        if self._settings.secure_aggregation:
+            sums = scaling_sums(data.statistic, of_logs=statistic.positive)
+            return RecordDict({"arrays": to_record({n: shown * a for n, a in sums.items()})})
+        return RecordDict({"statistic": to_record({"statistic": data.statistic} if shown else {})})
+
+    def _survey(
+        self, client: Client, learner: TorchLearner, data: TrainingData, request: Weights
+    ) -> Weights:
+        """Leave out the classes that too few hold. A site that has no others sends zeros."""
+        if self._settings.private:
+            if data.noisy_counts is None:
+                _refuse()
+            client.learner = replace(learner, coarse=_refuse)
+            return client.survey(request)
+        if 0 < len(data.open_rows) < learner.examples:
+            client.learner = learner.part(data.open_rows)
+        return {n: a * bool(len(data.open_rows)) for n, a in client.survey(request).items()}
 
     def _evaluate(
         self,
@@ -83,7 +111,8 @@ class NetworkRunner:
             state.keep_misses(misses(predictions, labels))
             if client.personal or not state.engine.shares_disk:
                 content = text_record(model_sha256=self._keep(weights, threshold, state, context))
-            if decisions is not None and context.trains:
+            few = len(y) < self._settings.least_count and not state.engine.shares_data
+            if decisions is not None and context.trains and not few:
                 content["tally"] = to_record(
                     tally(predictions, y, decisions, setup.schema.positive)
                 )
@@ -91,6 +120,12 @@ class NetworkRunner:
                 guessed = setup.predict(setup.predictor(learner.model, blind), tests)
                 client.facts[f"unlabelled_{task.headline}"] = task.score(guessed, y)
         sums = sums_of(predictions, labels, task.labels(data.y), decisions)
+        if self._settings.private:
+            budget = Budget(state, setup)
+            if not state.engine.shares_data:
+                sums, client.facts = budget.test_sums(predictions, labels, decisions), {}
+                content.pop("tally", None)
+            client.facts |= budget.facts()
         content["sums"] = MetricRecord({**sums})
         content["effort"] = MetricRecord({"steps": client.earlier_steps + learner.steps})
         content["facts"] = MetricRecord({**client.facts})
@@ -125,6 +160,9 @@ class NetworkRunner:
             server_round=context.round,
             client=node,
             in_round=training,
+            privacy=Budget(state, self._setup).sgd(len(data.y))
+            if training and self._settings.private
+            else None,
             export=export if state.engine.shares_data else None,
             cancelled=self._cancelled,
         )
@@ -174,6 +212,10 @@ class NetworkRunner:
                 },
             ).write(state.folder)
         return sha256
+
+
+def _refuse() -> Array:
+    raise PermissionError("under a privacy budget, its inputs enter no sums but the noisy ones")
 
 
 def _train(client: Client, store: DiskStore, content: RecordDict) -> RecordDict:

@@ -15,8 +15,11 @@ from fedcond.errors import InputError
 from fedcond.partitions.population import Population
 from fedcond.partitions.scenarios.natural import natural
 from fedcond.partitions.spill import is_spilled, spill, unspill
-from fedcond_app.config.base import Checked, kebab
-from fedcond_app.config.settings import FILE_KEYS, DataSettings, Kind
+from fedcond_app.client.policy import Policy
+from fedcond_app.config.base import Checked, kebab, read_table, validated
+from fedcond_app.config.methods import choose
+from fedcond_app.config.privacy import check_privacy
+from fedcond_app.config.settings import FILE_KEYS, DataSettings, Kind, RunSettings, Settings
 from fedcond_app.data.loading import load_dataset, read_options
 
 # How a site's files are written is its own affair, so its node config may override these.
@@ -29,6 +32,7 @@ class SiteConfig(Checked):
     state: str
     name: str = ""
     unseen: bool = False
+    policy: str = ""
 
 
 class Site:
@@ -40,11 +44,15 @@ class Site:
         self.state = Path(config.state).expanduser().absolute()
         self.name = config.name or (self.data.stem if self.data.is_file() else self.data.name)
         self._unseen = config.unseen
+        self.policy = validated(Policy, read_table(config.policy, "policy"), "policy")
 
     def settings(self, sent: Kind) -> Kind:
         """Return the server's settings, with this site's own in place of every path."""
         if not sent.deployed:
             raise InputError("this node is a real site, so the run needs dataset=sites")
+        if sent.schema_ and not sent.schema_.lstrip().startswith("{"):
+            raise InputError("a site reads no file that the server names, so give schema inline")
+        self.policy.admit(sent)
         config = sent.as_config()
         own = {key: value for key, value in self._own.items() if key in config}
         if not (asked := config.get("embedding")):
@@ -52,27 +60,36 @@ class Site:
         elif "embedding" not in own and (not _MODEL_NAME.fullmatch(asked) or Path(asked).exists()):
             raise InputError("only a site's own node config may name a folder as its embedding")
         paths = {"data-dir": str(self.state / "cache"), "second-dataset": "", "out": ""}
-        return sent.parse(config | own | paths)
+        settings = sent.parse(config | own | paths)
+        if isinstance(settings, Settings) and (settings.private or settings.secure_aggregation):
+            check_privacy(choose(settings))  # which the site does not leave to the server
+        return settings
 
-    def population(self, settings: DataSettings) -> Population:
+    def population(self, settings: RunSettings) -> Population:
         """Read the data once. Later messages, each a new process, map the cached arrays."""
         caches = self.state / "cache" / "data"
         cache = caches / self._cache_key(settings)
         if not is_spilled(cache):
             shutil.rmtree(caches, ignore_errors=True)
             self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-            spill(self._read(settings), cache)
+            spill(self.read(settings), cache)
         return unspill(cache)
 
-    def _read(self, settings: DataSettings) -> Population:
-        options = replace(read_options(settings), one_client=True)
+    def read(self, settings: RunSettings) -> Population:
+        options = replace(
+            read_options(settings),
+            one_client=True,
+            allowed_columns=self.policy.columns,
+            leaves_out_ids=settings.least_count > 1,
+        )
         dataset = load_dataset(str(self.data), settings, options)
         owned = replace(dataset, owners=np.zeros(len(dataset.y), int), owner_names=(self.name,))
         population = natural(owned, settings.own_split())
         return replace(population, shares=(replace(population.shares[0], seen=not self._unseen),))
 
-    def _cache_key(self, settings: DataSettings) -> str:
+    def _cache_key(self, settings: RunSettings) -> str:
         sha = hashlib.sha256(f"{self.name}{self._unseen}{settings.prefers_quantities}".encode())
+        sha.update(f"{self.policy.columns}{settings.least_count > 1}".encode())
         sha.update(settings.model_dump_json(include=set(DataSettings.model_fields)).encode())
         below = (
             Path(top, n) for top, _, names in os.walk(self.data, followlinks=True) for n in names

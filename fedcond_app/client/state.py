@@ -6,11 +6,15 @@ from functools import cached_property
 import numpy as np
 
 from fedcond.errors import InputError
+from fedcond.partitions.dataset import Array, Samples
 from fedcond.partitions.description import Description, describe
+from fedcond.partitions.disclosure import Screen, bare, common_rows
 from fedcond.partitions.population import Population
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.weights import Weights
 from fedcond_app.client.engine import ClientEngine
+from fedcond_app.config.base import read_list
+from fedcond_app.config.settings import RunSettings
 from fedcond_app.storage.files import DamagedError, read_json, write_arrays, write_json
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.storage.store import DiskStore
@@ -26,8 +30,38 @@ class ClientState:
         self.durable = not engine.shares_disk
         self._checked = False
 
-    def describe(self) -> Description:
-        return describe(self.population, self.index, self.fingerprint)
+    def describe(self, settings: RunSettings) -> tuple[Description, list[str]]:
+        """Return what the client tells the server, and what a real site withholds from that."""
+        told, real = (
+            describe(self.population, self.index, self.fingerprint),
+            not self.engine.shares_data,
+        )
+        if settings.schema_:
+            return bare(told), []
+        if not real and self.population.dataset.owners is None:
+            return told, []
+        declared = read_list(settings.categorical_columns, "categorical-columns")
+        screen = Screen(settings.least_count, declared, classes_are_given=bool(settings.label_map))
+        train, rows = (
+            self.population.train(self.index),
+            np.hstack([self.share.train, self.share.test]),
+        )
+        passed = screen.passed(told, train, self.population.view(self.index, rows))
+        if real:
+            return passed, screen.notes
+        held = tuple(train.classes[label] for label in np.unique(train.y)) if train.classes else ()
+        return told.model_copy(
+            update={"held_classes": held, "would_withhold": bool(screen.notes)}
+        ), []
+
+    def require_fitting(self, schema: Schema) -> None:
+        for samples in (self.population.train(self.index), self.population.test(self.index)):
+            schema.inputs(samples)
+            schema.labels(samples)
+
+    def open_rows(self, samples: Samples, settings: RunSettings) -> Array:
+        """Return the rows that may show in what this client sends in the clear."""
+        return common_rows(samples, 1 if self.engine.shares_data else settings.least_count)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -40,7 +74,7 @@ class ClientState:
 
     def with_notes(self, schema: Schema) -> Schema:
         """Notes may quote the data, so a site adds its own to its own copy alone."""
-        return schema.model_copy(update={"notes": self.population.dataset.notes})
+        return schema.model_copy(update={"notes": self.population.dataset.notes + schema.notes})
 
     def keep_misses(self, misses: Weights) -> None:
         """Keep how far off the final model is on the tests, for its sets and intervals."""

@@ -1,5 +1,6 @@
 """The data that a client trains a network on, with its statistic."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.splits import task_rows
+from fedcond_app.client.budget import Budget
 from fedcond_app.client.state import ClientState
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.storage.files import DamagedError, read_arrays, write_arrays
@@ -23,6 +25,8 @@ class TrainingData:
     order: Array | None
     classes_met: Array | None  # None where the data does not arrive in tasks
     statistic: Array | None
+    noisy_counts: Array | None  # of its classes, under a privacy budget
+    open_rows: Array  # those that sums sent in the clear may hold
     validation: tuple[Array, Array] | None  # kept out of training, to choose a threshold on
 
     @classmethod
@@ -38,9 +42,18 @@ class TrainingData:
             samples, held = setup.set_aside(samples, client.share.name)
             validation = schema.inputs(held), schema.labels(held)
         x, y = schema.inputs(samples), schema.labels(samples)
-        statistic = None if setup.statistic is None else _statistic(client, setup, task, x, y)
+        counts, noisy, statistic = None, None, None
+        if settings.private and client.share.seen:
+            counts, noisy = Budget(client, setup).counts_and_sketch(x, y)
+        if setup.statistic:
+            statistic = _statistic(
+                client, task, lambda: setup.summarise(x, y) if noisy is None else noisy
+            )
         inputs = torch.tensor(x, device=setup.device)
-        return cls(inputs, y, samples.groups, samples.order, met, statistic, validation)
+        shown = client.open_rows(samples, settings)
+        return cls(
+            inputs, y, samples.groups, samples.order, met, statistic, counts, shown, validation
+        )
 
     def tests(self, client: ClientState, setup: ModelSetup) -> tuple[Array, Array]:
         """Return the client's test samples of the classes that it has met."""
@@ -50,12 +63,12 @@ class TrainingData:
         return (x[met], y[met]) if met is not None and met.any() else (x, y)
 
 
-def _statistic(client: ClientState, setup: ModelSetup, task: int, x: Array, y: Array) -> Array:
+def _statistic(client: ClientState, task: int, compute: Callable[[], Array]) -> Array:
     """Compute it once: other processes, and this client after a restart, find it on disk."""
     file = client.folder.statistic(client.index, task)
     try:
         return read_arrays(file)["statistic"]
     except DamagedError:
-        statistic = setup.summarise(x, y)
+        statistic = compute()
     write_arrays(file, {"statistic": statistic}, durable=client.durable)
     return statistic

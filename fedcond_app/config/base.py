@@ -14,7 +14,8 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def kebab(name: str) -> str:
-    return name.replace("_", "-")
+    """A field whose name pydantic has taken ends in an underscore, and its key does not."""
+    return name.removesuffix("_").replace("_", "-")
 
 
 class Checked(BaseModel):
@@ -66,11 +67,12 @@ class Checked(BaseModel):
 def validated(model: type[Model], values: Mapping[str, Any], owner: str = "") -> Model:
     """Fill a pydantic model from keys in either spelling."""
     lead = f"{owner}: " if owner else ""
-    named = {key.replace("-", "_"): value for key, value in values.items()}
+    fields = {kebab(name): name for name in model.model_fields}
+    named = {fields.get(kebab(key), key.replace("-", "_")): value for key, value in values.items()}
     if model.model_config.get("extra") != "allow":
         for key in values:
-            if key.replace("-", "_") not in model.model_fields:
-                hint = suggestion(kebab(key), map(kebab, model.model_fields))
+            if kebab(key) not in fields:
+                hint = suggestion(kebab(key), fields)
                 raise InputError(f"{lead}unknown setting {key!r}; {hint}")
     try:
         return model.model_validate(named)

@@ -7,7 +7,9 @@ from fedcond.errors import InputError
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
 from fedcond_app.config.ensemble import EnsembleSettings, check_ensemble
+from fedcond_app.config.given_schema import given_schema
 from fedcond_app.config.methods import choose
+from fedcond_app.config.privacy import check_privacy
 from fedcond_app.config.settings import Kind, RunSettings, Settings
 
 
@@ -26,6 +28,7 @@ def check(settings: Kind) -> Kind:
     if settings.label_map and settings.task == "regression":
         raise InputError("label-map merges classes, but task=regression has none")
     settings.loaded_mods()
+    given_schema(settings, settings.positive_class)
     if isinstance(settings, EnsembleSettings):
         check_ensemble(settings)
     elif isinstance(settings, Settings):
@@ -50,5 +53,6 @@ def _check_network(settings: Settings) -> None:
         raise InputError("score-on=validation runs in simulation only")
     if settings.deployed and settings.shift not in ("auto", "natural"):
         raise InputError(f"sites bring their own data, so shift={settings.shift} cannot apply")
-    if choose(settings).kind.reference and settings.deployed:
+    check_privacy(choice := choose(settings))
+    if choice.kind.reference and settings.deployed:
         raise InputError(f"method={settings.method} is a reference that runs in simulation only")

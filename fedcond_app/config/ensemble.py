@@ -81,6 +81,8 @@ class EnsembleSettings(RunSettings):
         return {name: self.combiner(name) for name in names if name not in misfits}
 
     def combiner(self, name: str) -> Combiner:
+        if name not in (*COMBINERS, *read_list(self.methods, "methods")):
+            raise InputError(f"the run's settings do not name the combiner {name}")
         return _combiner(name, self.method_args)
 
 

@@ -65,6 +65,12 @@ def choose(settings: Settings) -> Choice:
         arguments = found.Params.of_revision_1 | {
             k.replace("-", "_"): v for k, v in arguments.items()
         }
+    if settings.private and settings.method == "conditional-adaptive":
+        # Its test of the sketch, and its sums for sites without labels, have no private form.
+        arguments["unlabelled"] = False
+        settings = (
+            settings.replacing(statistic="none") if settings.statistic == "auto" else settings
+        )
     params = validated(found.Params, arguments, f"method-args of {settings.method}")
     return Choice(settings, found, params)
 

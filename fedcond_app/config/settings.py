@@ -14,7 +14,7 @@ from fedcond.partitions.scenarios.dealing import Request
 from fedcond.partitions.sources.limits import MOST_CLIENTS
 from fedcond.partitions.sources.named import NAMES
 from fedcond_app.config import plugins
-from fedcond_app.config.base import Checked, read_list
+from fedcond_app.config.base import Checked, inline_toml, read_list, read_table, read_toml
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=0)]
@@ -66,6 +66,10 @@ class DataSettings(Checked):
     group_column: str = Field("", description="Rows that share this value stay in one split")
     order_column: str = Field("", description="The latest rows by this column are held out")
     ignore_columns: str = Field("", description="Columns to leave out, separated by commas")
+    columns: Literal["same", "shared", "all"] = Field(
+        "same", description="Where clients' columns differ: refuse, keep the shared, or add gaps"
+    )
+    schema_: str = Field("", description="A file with the classes and columns, agreed beforehand")
     categorical_columns: str = Field("", description="Columns whose numbers are only codes")
     label_map: str = Field("", description='New classes, as in `{healthy = [0], ill = "*"}`')
     missing_values: str = Field("", description="Further marks for no value, separated by commas")
@@ -96,6 +100,12 @@ class DataSettings(Checked):
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fedcond"
         return Path(self.data_dir or usual).expanduser()
 
+    def given_form(self) -> dict[str, Any]:
+        """Return what `schema` holds: an inline TOML table, or a file's."""
+        if self.schema_.lstrip().startswith("{") or not self.schema_:
+            return read_table(self.schema_, "schema")
+        return read_toml(Path(self.schema_).expanduser())
+
     def own_split(self) -> Request:
         """Return what a client needs to split its own data into training and tests."""
         return Request(
@@ -114,6 +124,7 @@ class DataSettings(Checked):
     def anchored(self) -> Self:
         """Make paths absolute, for processes that work in another directory."""
         changes: dict[str, Any] = {"data_dir": str(self.cache.absolute())}
+        changes |= {"schema_": inline_toml(self.given_form())} if self.schema_ else {}
         for name in ("dataset", "second_dataset", "embedding"):
             value = getattr(self, name, "")
             scheme = "hf:" if value.startswith("hf:") else ""
@@ -139,6 +150,7 @@ class RunSettings(DataSettings):
     decision_threshold: Part | Literal["none", "f1", "balanced"] = Field(
         "none", description="A probability, or what each site's own should be best at"
     )
+    min_count: Positive = Field(10, description="What fewer rows hold does not leave a real site")
     mods: str = Field("", description="Flower mods around each client, as `module:name`s")
     timeout: Rate = Field(3600.0, description="Seconds to wait for a reply, or for sites to join")
     out: str = Field("", description="The run folder; empty for a new one under `runs/`")
@@ -147,6 +159,10 @@ class RunSettings(DataSettings):
     @property
     def named_unseen(self) -> int:
         return 0 if self.unseen_clients == "auto" else self.unseen_clients
+
+    @property
+    def least_count(self) -> int:
+        return self.min_count if self.revision > 1 else 1
 
     @property
     def chooses_threshold(self) -> bool:
@@ -232,6 +248,11 @@ class Settings(RunSettings):
     )
     others_samples: Count = Field(500, description="Test samples behind Others; 0 turns it off")
 
+    secure_aggregation: bool = Field(False, description="The server sees only sums over clients")
+    dp_epsilon: Rate | Literal["none"] = Field("none", description="Each record's privacy budget")
+    dp_delta: Part = Field(1e-5, description="The delta that goes with any epsilon")
+    dp_clip: Rate = Field(1.0, description="The largest norm of one record's gradient")
+
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto`: a GPU if visible")
     precision: Literal["float32", "bfloat16"] = Field("float32", description="Of training steps")
     quorum: Fraction = Field(0.5, description="The share of asked clients that must answer soundly")
@@ -247,10 +268,14 @@ class Settings(RunSettings):
             return anchored.model_copy(update={"mlflow": f"sqlite:///{Path(store[1]).absolute()}"})
         return anchored
 
+    @property
+    def private(self) -> bool:
+        return self.dp_epsilon != "none"
+
     def extends(self, rounds: int) -> bool:
         """Tell whether a run of fewer rounds is the start of this one."""
         open_ended = self.lr_schedule in ("constant", "step", "exponential")
-        return self.rounds > rounds and open_ended and self.tasks == 1
+        return self.rounds > rounds and open_ended and self.tasks == 1 and not self.private
 
     def task_of(self, server_round: int) -> int:
         return max(server_round - 1, 0) * self.tasks // self.rounds
@@ -259,6 +284,8 @@ class Settings(RunSettings):
         return {-(-self.rounds * step // 5) for step in range(1, 6)}
 
     def evaluation_rounds(self) -> set[int]:
+        if self.private and self.deployed:  # the budget pays for one
+            return {self.rounds}
         if not self.eval_every:
             return self.evenly_spaced_rounds()
         return {*range(self.eval_every, self.rounds, self.eval_every), self.rounds}

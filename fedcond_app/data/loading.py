@@ -10,11 +10,13 @@ from fedcond.partitions.sources.named import NAMES, read_named
 from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.sources.reading import read_source
 from fedcond_app.config.base import read_list, read_table
+from fedcond_app.config.given_schema import given_schema
 from fedcond_app.config.settings import DataSettings
 
 
 def read_options(settings: DataSettings) -> ReadOptions:
-    return ReadOptions(
+    options = ReadOptions(
+        columns=settings.columns,
         regression={"regression": True, "classification": False}.get(
             "classification" if settings.label_map else settings.task
         ),
@@ -35,6 +37,15 @@ def read_options(settings: DataSettings) -> ReadOptions:
         encoding=None if settings.encoding == "auto" else settings.encoding,
         image_size=None if settings.image_size == "auto" else (settings.image_size,) * 2,
         image_channels=None if settings.image_channels == "auto" else settings.image_channels,
+    )
+    if (schema := given_schema(settings)) is None:
+        return options
+    columns = () if schema.image_shape else schema.features
+    return replace(
+        options,
+        regression=schema.regression,
+        only_columns=tuple(feature.name for feature in columns),
+        categorical_columns=tuple(f.name for f in columns if f.categories is not None),
     )
 
 

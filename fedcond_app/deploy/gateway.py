@@ -4,6 +4,7 @@ A SuperLink serves its Control API on the same port as the Fleet API, and asks n
 are: anyone who reached it could register a key, or submit code that every site would run.
 """
 
+import asyncio
 import re
 import ssl
 from collections.abc import AsyncIterator
@@ -13,7 +14,7 @@ from pathlib import Path
 import httpx
 import uvicorn
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -21,18 +22,33 @@ _CALL = re.compile(r"[a-z]+(-[a-z]+)*")
 _PER_HOP = {"host", "connection", "keep-alive", "transfer-encoding", "content-length", "upgrade"}
 # Flower sends large arrays in chunks of 5 MB.
 _MOST_BYTES = 64 * 2**20
+_MOST_CONNECTIONS = 1000
 
 
-def gateway(upstream: httpx.AsyncClient) -> Starlette:
+def gateway(
+    upstream: httpx.AsyncClient, most_held: int = 4 * _MOST_BYTES, patience: float = 120
+) -> Starlette:
+    held = 0  # bytes of all requests, which anyone may send
+
     async def forward(request: Request) -> Response:
-        call = request.path_params["call"]
+        nonlocal held
+        call, body = request.path_params["call"], bytearray()
         if not _CALL.fullmatch(call):
             return Response(status_code=404)
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > _MOST_BYTES:
-                return Response(status_code=413)
+        try:
+            async with asyncio.timeout(patience):
+                async for chunk in request.stream():
+                    body += chunk
+                    held += len(chunk)
+                    if len(body) > _MOST_BYTES or held > most_held:
+                        return Response(status_code=413 if len(body) > _MOST_BYTES else 503)
+            return await passed_on(request, call, body)
+        except (TimeoutError, ClientDisconnect):
+            return Response(status_code=408)
+        finally:
+            held -= len(body)
+
+    async def passed_on(request: Request, call: str, body: bytearray) -> Response:
         headers = [(k, v) for k, v in request.headers.raw if k.decode().lower() not in _PER_HOP]
         try:
             reply = await upstream.post(f"/v1/fleet/{call}", content=bytes(body), headers=headers)
@@ -65,4 +81,5 @@ def serve_gateway(folder: Path, listen: str, port: int, link_port: int) -> None:
         ssl_certfile=folder / "server.pem",
         ssl_keyfile=folder / "server.key",
         log_level="warning",
+        limit_concurrency=_MOST_CONNECTIONS,
     )

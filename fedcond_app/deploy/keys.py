@@ -49,6 +49,12 @@ def write_certificates(folder: Path, hosts: Sequence[str]) -> bytes:
     return root
 
 
+def certified_host(folder: Path) -> str:
+    """Return the name under which sites reach the server, which its certificate lists first."""
+    leaf = x509.load_pem_x509_certificate((folder / "server.pem").read_bytes())
+    return str(leaf.extensions.get_extension_for_class(x509.SubjectAlternativeName).value[0].value)
+
+
 def write_node_key(folder: Path) -> bytes:
     """Write `node.key` and `node.pub`, and return the public half."""
     if (folder / "node.key").exists():

@@ -8,8 +8,13 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedcond.errors import InputError
-from fedcond_app.config.base import inline_toml
-from fedcond_app.deploy.keys import read_public_key, write_certificates, write_node_key
+from fedcond_app.deploy.keys import (
+    certified_host,
+    read_public_key,
+    write_certificates,
+    write_node_key,
+)
+from fedcond_app.launch.bundles import as_toml
 from fedcond_app.storage.files import read_json, write_bytes, write_json
 from fedcond_app.storage.run_folder import require_free
 
@@ -38,6 +43,14 @@ port = {port}  # used on this machine only
 
 [node]
 """
+_POLICY = """
+# What this site allows. It refuses a run that asks for more.
+[policy]
+# columns = ["age", "sex", "label"]
+# methods = ["fedavg", "conditional-adaptive"]
+# min-count = 10
+# bundles = ["fedcond"]
+"""
 
 
 class ServerConfig(BaseModel):
@@ -59,33 +72,53 @@ def write_kit(
     server: ServerConfig,
     public_keys: Mapping[str, Path] | None = None,
     node_ports: Sequence[int] = (),
-    nodes: Mapping[str, Mapping[str, str]] | None = None,
+    nodes: Mapping[str, Mapping[str, object]] | None = None,
+    gpus: bool = False,
 ) -> None:
     """Sites in `public_keys` have made their own key, and get a folder without one."""
     own_keys = {name: read_public_key(path) for name, path in (public_keys or {}).items()}
     names = [*sites, *(name for name in own_keys if name not in sites)]
     _check(names, host, server)
     require_free(out)
-    authority = write_certificates(out / "server", [host, "localhost", "127.0.0.1", "server"])
+    write_certificates(out / "server", [host, "localhost", "127.0.0.1", "server"])
     write_json(out / "server" / "server.json", server.model_dump())
     write_flower_config(out / "server")
     write_bytes(out / "server" / "start.sh", _START.format(role="server").encode(), mode=0o755)
     for place, name in enumerate(names):
-        folder = out / "sites" / name
-        write_bytes(
-            out / "server" / "keys" / f"{name}.pub", own_keys.get(name) or write_node_key(folder)
-        )
-        write_bytes(folder / "ca.crt", authority)
-        config = _SITE_CONFIG.format(
-            address=f"{host}:{server.port}",
-            port=node_ports[place] if node_ports else _FIRST_NODE_PORT + place,
-        )
-        node = nodes[name] if nodes else {"name": name, "data": "data", "state": "state"}
-        config += "".join(f"{key} = {inline_toml(value)}\n" for key, value in node.items())
-        write_bytes(folder / "site.toml", config.encode())
-        write_bytes(folder / "start.sh", _START.format(role="site").encode(), mode=0o755)
-    write_bytes(out / "compose.yaml", _compose(names, server.port).encode())
+        port = node_ports[place] if node_ports else _FIRST_NODE_PORT + place
+        node, address = nodes[name] if nodes else None, f"{host}:{server.port}"
+        _write_site(out / "server", out / "sites" / name, address, port, own_keys.get(name), node)
+    write_bytes(out / "compose.yaml", _compose(names, server.port, gpus).encode())
     write_bytes(out / ".gitignore", b"*\n")
+
+
+def add_site(server: Path, name: str, public_key: Path | None, out: Path | None) -> Path:
+    """Write one more site's folder. A running server admits its key within seconds."""
+    config, names = ServerConfig.read(server), [key.stem for key in server.glob("keys/*.pub")]
+    _check([*names, name], host := certified_host(server), config)
+    key = read_public_key(public_key) if public_key else None
+    require_free(folder := out or server.absolute().parent / "sites" / name)
+    address, port = f"{host}:{config.port}", _FIRST_NODE_PORT + len(names)
+    _write_site(server, folder, address, port, key, None, name)
+    return folder
+
+
+def _write_site(
+    server: Path,
+    folder: Path,
+    address: str,
+    port: int,
+    key: bytes | None,
+    node: Mapping[str, object] | None,
+    name: str = "",
+) -> None:
+    name = name or folder.name
+    write_bytes(folder / "ca.crt", (server / "ca.crt").read_bytes())
+    own = as_toml(node or {"name": name, "data": "data", "state": "state"})
+    config = _SITE_CONFIG.format(address=address, port=port) + own + _POLICY
+    write_bytes(folder / "site.toml", config.encode())
+    write_bytes(folder / "start.sh", _START.format(role="site").encode(), mode=0o755)
+    write_bytes(server / "keys" / f"{name}.pub", key or write_node_key(folder))
 
 
 def write_flower_config(server: Path) -> Path:
@@ -113,7 +146,7 @@ def _check(names: Sequence[str], host: str, server: ServerConfig) -> None:
         raise InputError("--port and --link-port must differ")
 
 
-def _compose(names: Sequence[str], port: int) -> str:
+def _compose(names: Sequence[str], port: int, gpus: bool) -> str:
     def service(name: str, folder: str, arguments: list[str]) -> str:
         return (
             f"  {json.dumps(name)}:\n    <<: *common\n"
@@ -128,6 +161,7 @@ def _compose(names: Sequence[str], port: int) -> str:
         "  restart: unless-stopped\n\nservices:\n"
     )
     address = f"${{FEDCOND_SERVER:-server:{port}}}"
-    sites = (service(f"site-{n}", f"sites/{n}", ["--server", address]) for n in names)
+    gpu = "    gpus: all\n" if gpus else ""
+    sites = (service(f"site-{n}", f"sites/{n}", ["--server", address]) + gpu for n in names)
     server = service("server", "server", []) + f'    ports: ["{port}:{port}"]\n'
     return head + server + "".join(sites)

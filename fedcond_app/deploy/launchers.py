@@ -2,7 +2,8 @@
 
 import socket
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,19 @@ def on_server(kind: type[Kind], values: Mapping[str, Any], server: Path) -> Kind
     return for_sites(kind, values, len(list(server.glob("keys/*.pub"))))
 
 
+@contextmanager
+def beside_server(server: Path) -> Iterator[Processes]:
+    """Yield a place to run `flwr` commands against a server that is running on this machine."""
+    try:
+        port = ServerConfig.read(server).link_port
+        socket.create_connection(("127.0.0.1", port), 5).close()
+    except OSError:
+        raise InputError(f"the server is not running: start {server / 'start.sh'}") from None
+    variables = flower_environment(write_flower_config(server))
+    with tempfile.TemporaryDirectory() as name, Processes(variables, Path(name)) as processes:
+        yield processes
+
+
 @dataclass(frozen=True)
 class SitesLauncher:
     """Submits from the server's machine."""
@@ -40,14 +54,7 @@ class SitesLauncher:
     is_up: Callable[[], bool] = lambda: True
 
     def run(self, settings: RunSettings, observer: Observer) -> dict[str, Any]:
-        try:
-            port = ServerConfig.read(self.server).link_port
-            socket.create_connection(("127.0.0.1", port), 5).close()
-        except OSError:
-            start = self.server / "start.sh"
-            raise InputError(f"the server is not running: start {start}") from None
-        variables = flower_environment(write_flower_config(self.server))
-        with tempfile.TemporaryDirectory() as name, Processes(variables, Path(name)) as processes:
+        with beside_server(self.server) as processes:
             try:
                 return submit(processes, CONNECTION, settings.placed(), observer, self.is_up)
             except KeyboardInterrupt:

@@ -4,15 +4,18 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedcond.errors import InputError
-from fedcond.partitions.names import readable
+from fedcond.errors import InputError, require_none
+from fedcond.partitions.names import natural_order, readable
+from fedcond.partitions.scenarios.natural import unseen_names
 from fedcond.partitions.sources.listing import visible
 from fedcond.partitions.sources.reading import data_files
+from fedcond_app.client.site_config import Site
+from fedcond_app.config.base import read_table
 from fedcond_app.config.settings import REVISION, Settings
-from fedcond_app.data.simulation import simulate
 from fedcond_app.deploy.kit import ServerConfig, write_kit
 from fedcond_app.deploy.launchers import SitesLauncher, for_sites
 from fedcond_app.launch.offline import flower_environment
@@ -33,14 +36,29 @@ def find_sites(folder: Path, revision: int) -> dict[str, Path]:
     return found
 
 
+def _unseen_sites(settings: Settings, sites: Mapping[str, Path]) -> set[str]:
+    """Read each site as it will itself, so that bad data is named here, in full and at once."""
+    faults = []
+    for name, data in sites.items():
+        try:
+            Site({"data": str(data), "state": "", "name": name}).read(settings)
+        except InputError as error:
+            faults.append(str(error))
+    require_none(faults)
+    given = read_table(settings.shift_args, "shift-args")
+    if set(given) - {"unseen"}:
+        raise InputError("of shift-args, deploy local takes unseen alone")
+    request = replace(settings.own_split(), unseen_clients=settings.named_unseen)
+    return unseen_names(natural_order(sites), request, given.get("unseen"))
+
+
 @contextmanager
 def local_federation(values: Mapping[str, Any]) -> Iterator[tuple[Settings, SitesLauncher]]:
     """Only the run's folder outlasts it, with the sites' state folders in `sites`."""
     revision = int(with_stored(values).get("revision", REVISION))
     sites = find_sites(Path(values.get("dataset", "digits")).expanduser(), revision)
     settings = for_sites(Settings, values, len(sites))
-    # This names bad data here, in full.
-    simulate(settings.replacing(dataset=values["dataset"], shift="natural"))
+    unseen = _unseen_sites(settings, sites)
     states = Path(settings.out) / "sites"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         kit = Path(name) / "kit"
@@ -48,7 +66,12 @@ def local_federation(values: Mapping[str, Any]) -> Iterator[tuple[Settings, Site
         server = ServerConfig(listen="127.0.0.1", port=port, link_port=link_port)
         folders = [f"site{place}" for place in range(len(sites))]
         nodes = {
-            folder: {"name": site, "data": str(data), "state": str(states / site)}
+            folder: {
+                "name": site,
+                "data": str(data),
+                "state": str(states / site),
+                "unseen": site in unseen,
+            }
             for folder, (site, data) in zip(folders, sites.items(), strict=True)
         }
         write_kit(kit, folders, "127.0.0.1", server, node_ports=node_ports, nodes=nodes)

@@ -2,14 +2,14 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fedcond.errors import InputError, RunError
-from fedcond_app.config.base import inline_toml
 from fedcond_app.config.settings import RunSettings
+from fedcond_app.launch.bundles import as_toml, write_app
 from fedcond_app.launch.processes import Processes, last_lines
 from fedcond_app.server.logs import BAD_INPUT, DONE, FAILED, ROUND
 from fedcond_app.server.observers import Observer
@@ -20,37 +20,6 @@ from fedcond_app.storage.run_folder import RunFolder
 _LOG = "run.log"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _ROUND = re.compile(rf"{ROUND}(\d+)\n")
-# The bundle only points at the installed package, so this works outside a checkout too.
-_PROJECT = """[project]
-name = "fedcond-run"
-version = "1.0.0"
-description = "A run of the installed fedcond"
-license = "Apache-2.0"
-
-[tool.flwr.app]
-publisher = "fedcond"
-
-[tool.flwr.app.components]
-serverapp = "fedcond_server:app"
-clientapp = "fedcond_client:app"
-
-[tool.flwr.app.config]
-"""
-
-
-def write_app(
-    folder: Path,
-    config: Mapping[str, Any],
-    package: str = "fedcond_app",
-    attribute: str = "{side}_app.app",
-) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    lines = "".join(f"{key} = {inline_toml(value)}\n" for key, value in config.items())
-    (folder / "pyproject.toml").write_text(_PROJECT + lines, encoding="utf-8")
-    for side in ("server", "client"):
-        code = f"from {package} import {side}_app\n\napp = {attribute.format(side=side)}\n"
-        (folder / f"fedcond_{side}.py").write_text(code)
-    return folder
 
 
 def submit(
@@ -62,8 +31,16 @@ def submit(
     options: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Return the result once the run has completed, and raise its error if it has not."""
-    app, log = write_app(processes.folder / "app", settings.as_config()), processes.folder / _LOG
-    child = processes.start(["flwr", "run", app, connection, "--stream", *options], log)
+    # The settings travel beside the bundle, so that its hash is the same for every run.
+    app, log = (
+        write_app(processes.folder / "app", settings.parse({}).as_config()),
+        processes.folder / _LOG,
+    )
+    (config := processes.folder / "settings.toml").write_text(
+        as_toml(settings.as_config()), "utf-8"
+    )
+    command: list[str | Path] = ["flwr", "run", app, connection, "--stream", "--run-config", config]
+    child = processes.start([*command, *options], log)
     try:
         while True:
             over = child.poll() is not None or not is_link_up()

@@ -21,6 +21,7 @@ from fedcond.strategies.core.weights import Weights, only
 from fedcond_app.learning.anatomy import Anatomy, features_and_logits
 from fedcond_app.learning.conditioning import set_vector
 from fedcond_app.learning.machine import seeded_torch
+from fedcond_app.learning.private_sgd import PrivateSgd
 from fedcond_app.learning.recipe import Recipe
 from fedcond_app.learning.tasks import Classification, Task
 from fedcond_app.learning.tensors import (
@@ -78,6 +79,7 @@ class TorchLearner:
     recipe: Recipe = field(default_factory=Recipe)
     in_round: bool = True  # false while a client makes its own model, which no schedule slows
     order: Array | None = None
+    privacy: PrivateSgd | None = None
 
     @property
     def examples(self) -> int:
@@ -162,14 +164,20 @@ class TorchLearner:
         now = self.server_round if as_round is None else as_round
         rate = self.rate if as_round is None else self.lr * self.recipe.schedule(now)
         step = self._stepper(moving, rate * lr_scale)
-        objective = partial(self._loss, shift, added_loss, own, self._rng("augment", now))
-        rng, losses = self._rng("batches", now), []
+        rng, augmenting, losses = self._rng("batches", now), self._rng("augment", now), []
+        passes = (self.epochs if epochs is None else epochs) * bool(moving)
+        batches, objective = (
+            self._batches(passes, rng),
+            partial(self._loss, shift, added_loss, own, augmenting),
+        )
+        backward = partial(self._backward, objective, parameters=list(moving.values()))
+        if self.privacy and moving:
+            batches = self.privacy.batches(self.examples, passes)
+            backward = partial(self._private_backward(self.privacy, moving, shift, augmenting))
         self.model.train()
         with self._own_draws(rng):
-            for rows in self._batches(
-                (self.epochs if epochs is None else epochs) * bool(moving), rng
-            ):
-                losses.append(self._backward(objective, rows, list(moving.values())))
+            for rows in batches:
+                losses.append(backward(rows))
                 with torch.no_grad():
                     gradients = {name: p.grad for name, p in moving.items() if p.grad is not None}
                     for name, gradient in gradients.items() if pull else ():
@@ -251,6 +259,36 @@ class TorchLearner:
                     raise CancelledError
                 yield rows
 
+    def _inputs(self, rows: Tensor, augmenting: np.random.Generator | None) -> Tensor:
+        x = _take(self.x, rows)
+        if self.recipe.augment and augmenting and len(rows):
+            with seeded_torch(int(augmenting.integers(2**62))):
+                return self.recipe.augment(x)
+        return x
+
+    def _private_backward(
+        self,
+        privacy: PrivateSgd,
+        moving: Mapping[str, nn.Parameter],
+        offset: Tensor | None,
+        augmenting: np.random.Generator,
+    ) -> Callable[[Tensor], Tensor]:
+        def loss(logits: Tensor, labels: Tensor) -> Tensor:
+            return (self.recipe.loss or self.task.loss)(
+                logits if offset is None else logits + offset, labels
+            )
+
+        set_gradients = privacy.backward(self.model, moving, loss, self.examples)
+
+        def backward(rows: Tensor) -> Tensor:
+            if self.cancelled.is_set():
+                raise CancelledError
+            rows = rows.to(self.x.device)
+            set_gradients(self._inputs(rows, augmenting), self._targets[rows])
+            return torch.zeros(())  # the loss is not private, so it is never computed
+
+        return backward
+
     def _loss(
         self,
         offset: Tensor | None,
@@ -259,10 +297,7 @@ class TorchLearner:
         augmenting: np.random.Generator | None,
         rows: Tensor,
     ) -> Tensor:
-        x, labels = _take(self.x, rows), self._targets[rows]
-        if self.recipe.augment and augmenting:
-            with seeded_torch(int(augmenting.integers(2**62))):
-                x = self.recipe.augment(x)
+        x, labels = self._inputs(rows, augmenting), self._targets[rows]
         loss_of = self.recipe.loss or self.task.loss
         if added is None:
             logits = self.model(x)

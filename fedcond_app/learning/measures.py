@@ -79,6 +79,12 @@ def measured(sums: Sums, positive: int | None = None) -> dict[str, float]:
     count, flat = sums[EXAMPLES], np.hstack([sums[name] for name in sums])
     if not (count > 0 and ((flat >= 0) & (flat < math.inf)).all()):
         raise ValueError("its sums cannot be correct")
+    if len(sums) == 2:  # all that a privacy budget pays for
+        return (
+            {"accuracy": min(sums["correct"] / count, 1)}
+            if "correct" in sums
+            else {"mae": sums["absolute"] / count}
+        )
     found = _of_classes(sums, positive) if "correct" in sums else _of_quantities(sums)
     return found | ({"loss": sums["loss"] / count} if "loss" in sums else {})
 

@@ -63,6 +63,9 @@ class ModelSetup:
             raise InputError(
                 f"embedding needs images, but the data is {form_of(schema.image_shape or ())}"
             )
+        sums = self.statistic or getattr(self.choice.params, "offset", False)
+        if settings.private and schema.regression and sums:
+            raise InputError("for a quantity, dp-epsilon cannot cover a statistic or an offset")
         self.encoder = encoder_for(schema).to(self.device)
         self._per_thread = threading.local()
 
@@ -144,7 +147,10 @@ class ModelSetup:
         factory = partial(self._factory, self.schema.input_shape, classes)
         batch = self.encode(self.made_up_inputs(_TRIAL_BATCH)).cpu()
         conditioning = Conditioning(self.vector_size, statistic.shapes_head) if statistic else None
-        return Blueprint(self.settings, self.model_name, factory, batch, classes, conditioning)
+        blueprint = Blueprint(self.settings, self.model_name, factory, batch, classes, conditioning)
+        if self.settings.private and blueprint.buffers:
+            raise InputError(f"dp-epsilon cannot cover {min(blueprint.buffers)}: use GroupNorm")
+        return blueprint
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -222,7 +228,7 @@ class ModelSetup:
             clusters=2 if settings.clusters == "auto" else settings.clusters,
             clients=nodes,
             regression=self.schema.regression,
-            statistic=settings.statistic,
+            statistic=self.choice.settings.statistic,
             head=blueprint.anatomy.head,
             buffers=blueprint.buffers,
             fixed=blueprint.anatomy.fixed,

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from fedcond.partitions.dataset import Array
+from fedcond.strategies.core.weights import Weights
 from fedcond_app.storage.card import Scaling
 
 _LOG_FLOOR = 1e-6
@@ -65,7 +66,18 @@ def sketch(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
     mean = features.mean(axis=0)
     spread = np.sqrt(features.var(axis=0).sum()) or 1.0
     by_label, of_labels = (_classes if evidence.classes else _quantities)(features - mean, evidence)
-    joined = np.concatenate([by_label.ravel() / spread, mean / spread, of_labels])
+    return _projected(np.concatenate([by_label.ravel() / spread, mean / spread, of_labels]), size)
+
+
+def sketch_of_sums(class_sums: Array, counts: Array, spread: float, size: int) -> Array:
+    """Return the sketch from sums alone, which may be noisy."""
+    mean = class_sums.sum(axis=0) / counts.sum()
+    class_means = (class_sums - counts[:, None] * mean) / (counts[:, None] + 1)
+    shares = _SHARES_WEIGHT * (counts / counts.sum() - 1 / len(counts))
+    return _projected(np.concatenate([class_means.ravel() / spread, mean / spread, shares]), size)
+
+
+def _projected(joined: Array, size: int) -> Array:
     vector: Array = joined @ _projection(len(joined), size)
     return vector / float(np.sqrt(np.mean(vector**2)) or 1.0)
 
@@ -117,6 +129,18 @@ def fit_scaling(vectors: Sequence[Array], *, of_logs: bool) -> Scaling:
     values = _logs(np.stack(vectors)) if of_logs else np.stack(vectors)
     deviation = np.where(values.std(axis=0) > 1e-6, values.std(axis=0), 1.0)
     return Scaling(mean=values.mean(axis=0).tolist(), deviation=deviation.tolist(), of_logs=of_logs)
+
+
+def scaling_sums(vector: Array, *, of_logs: bool) -> Weights:
+    values = _logs(vector) if of_logs else vector
+    return {"clients": np.array(1), "sum": values, "squares": values**2}
+
+
+def scaling_of_sums(total: Weights, *, of_logs: bool) -> Scaling:
+    mean = total["sum"] / total["clients"]
+    deviation = np.sqrt((total["squares"] / total["clients"] - mean**2).clip(min=0))
+    deviation = np.where(deviation > 1e-5, deviation, 1.0)
+    return Scaling(mean=mean.tolist(), deviation=deviation.tolist(), of_logs=of_logs)
 
 
 def scaled(vector: Array, scaling: Scaling | None) -> Array:

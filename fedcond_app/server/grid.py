@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as FlowerRun
 
@@ -18,6 +18,7 @@ from fedcond_app.learning.tallies import no_tally
 from fedcond_app.server.run import Run
 from fedcond_app.storage.checkpoints import Failure
 from fedcond_app.transport.messages import ClientMessage
+from fedcond_app.transport.whole_numbers import PROTOCOL
 
 Check = Callable[[Message], str | None]
 
@@ -155,4 +156,9 @@ def payload_bytes(message: Message) -> int:
     if message.has_error():
         return 0
     records = message.content.array_records.values()
-    return sum(len(array.data) for record in records for array in record.values())
+    arrays = sum(len(array.data) for record in records for array in record.values())
+    protocol = message.content.config_records.get(PROTOCOL, ConfigRecord())
+    keys_and_masks = (
+        v for own in protocol.values() for v in (own if isinstance(own, list) else [own])
+    )
+    return arrays + sum(len(value) for value in keys_and_masks if isinstance(value, bytes))

@@ -3,14 +3,17 @@
 from contextlib import suppress
 from typing import Any
 
+from flwr.app import Message, RecordDict
 from threadpoolctl import threadpool_limits
 
-from fedcond.errors import InputError, RunError, listing, one_line
+from fedcond.errors import InputError, RunError, listing, one_line, require_none
 from fedcond.partitions.agreement import agree, require_same_form
+from fedcond.partitions.codings import other_codings
 from fedcond.partitions.description import Description
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.weights import digest
 from fedcond_app.config.ensemble import EnsembleSettings
+from fedcond_app.config.given_schema import given_schema
 from fedcond_app.config.settings import RunSettings, Settings
 from fedcond_app.server.ensemble import EnsembleTraining
 from fedcond_app.server.observers import Observer
@@ -18,7 +21,7 @@ from fedcond_app.server.run import Outcome, Run
 from fedcond_app.storage.files import read_json, write_arrays, write_json
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.transport.engine import Engine
-from fedcond_app.transport.messages import allow_messages
+from fedcond_app.transport.messages import CHECK, allow_messages
 
 
 def conduct(given: RunSettings, engine: Engine, observer: Observer) -> dict[str, Any]:
@@ -38,7 +41,9 @@ def conduct(given: RunSettings, engine: Engine, observer: Observer) -> dict[str,
                 run.roster, schema = _settle(engine.meet(run.context), settings, folder)
                 engine.seat(run.roster)
                 run.tell(data_schema=schema)
-                schema = schema.model_copy(update={"notes": engine.notes})
+                _require_fitting(run, settings)
+                doubts = _doubts(run, settings, schema)
+                schema = schema.model_copy(update={"notes": engine.notes + doubts})
                 _complete(run, _train(run, settings, schema))
         except BaseException as error:
             with suppress(RunError):  # on a full disk, the first error is the one to report
@@ -57,7 +62,12 @@ def _settle(
     manifest = read_json(folder.manifest)
     if "roster" not in manifest:
         standardize = getattr(settings, "standardize", True)
-        schema = agree(present, standardize=standardize, positive=settings.positive_class)
+        schema = given_schema(settings, settings.positive_class) or agree(
+            present,
+            standardize=standardize,
+            positive=settings.positive_class,
+            columns=settings.columns,
+        )
         roster = [{"name": d.name, "fingerprint": d.fingerprint, "seen": d.seen} for d in present]
         folder.note({"roster": roster, "schema": schema.model_dump()})
         return present, schema
@@ -67,13 +77,36 @@ def _settle(
         raise InputError(f"cannot resume without client(s) {listing(absent)}")
     if changed := [e["name"] for e in known if by_name[e["name"]].fingerprint != e["fingerprint"]]:
         raise InputError(f"cannot resume: the data of client(s) {listing(changed)} has changed")
-    require_same_form(present)
+    require_same_form(present, settings.columns)
     returning = [by_name.pop(e["name"]).model_copy(update={"seen": e["seen"]}) for e in known]
     joining = [description.model_copy(update={"seen": False}) for description in by_name.values()]
     schema = Schema.model_validate(manifest["schema"])
     if len(schema.classes) == 2 and schema.positive is None:  # format 1 had none
         schema = schema.model_copy(update={"positive": 1})
     return returning + joining, schema
+
+
+def _require_fitting(run: Run, settings: RunSettings) -> None:
+    """Where a client has not told all, only it can see whether its data fits the schema."""
+    nodes = (n for n, own in enumerate(run.roster) if own.unnamed_classes or settings.schema_)
+    asks = run.addressed((Message(RecordDict(), node, CHECK) for node in nodes), 0)
+    replies = list(run.engine.deliver(asks))
+    faults = [f"{run.roster[s.client].name}: {r.error.reason}" for s, r in replies if r.has_error()]
+    require_none(faults, "the clients' data do not fit the schema: ")
+
+
+def _doubts(run: Run, settings: RunSettings, schema: Schema) -> tuple[str, ...]:
+    """Say before round 1 what the agreement has left out, and what looks miscoded."""
+    natural = settings.deployed or getattr(settings, "shift", "natural") == "natural"
+    doubts = [*schema.notes, *(other_codings(run.roster) if natural else ())]
+    if natural and (guarded := [own.name for own in run.roster if own.would_withhold]):
+        doubts.append(
+            f"a deployment would differ: under min-count, {listing(guarded, 3)} "
+            "would withhold rare names or columns, which `fedcond site check` shows"
+        )
+    for doubt in doubts:
+        run.observer.warn(doubt)
+    return tuple(doubts)
 
 
 def _train(run: Run, settings: RunSettings, schema: Schema) -> Outcome:

@@ -16,6 +16,8 @@ from fedcond_app.server.trackers import Trackers
 from fedcond_app.storage.checkpoints import Score
 from fedcond_app.transport.messages import text_of
 
+_MOST_MASKED = 8_000_000  # which travel as one record, within the gateway's limit
+
 
 class RoundLoop:
     def __init__(self, run: Run, setup: ModelSetup, trackers: Trackers) -> None:
@@ -30,6 +32,13 @@ class RoundLoop:
         homes = {node: c.cluster for node, c in enumerate(run.roster) if c.cluster in trained}
         self.setup, self.method = setup, setup.method(run.store, nodes, homes)
         self._grid = ClientGrid(run, self._settings.quorum, setup.schema, self.method.fault)
+        if self._settings.secure_aggregation:
+            from fedcond_app.server.secure_grid import SecureGrid
+
+            _require_room(setup, self.method.federation.participants(nodes))
+            self._grid = SecureGrid(
+                run, self._settings.quorum, setup.schema, setup.blueprint.buffers
+            )
         self._arrays = to_record(setup.start)
 
     def _take_up(self, state: Weights) -> None:
@@ -132,3 +141,11 @@ class RoundLoop:
         # Flower's mods compare the order of names, which the file has not kept.
         names = dict.fromkeys([*self.setup.start, *checkpoint.weights])
         self._arrays = to_record({name: checkpoint.weights[name] for name in names})
+
+
+def _require_room(setup: ModelSetup, participants: int) -> None:
+    if participants < 2:
+        raise InputError("secure-aggregation needs at least two clients in each round")
+    size = sum(array.size for array in setup.start.values())
+    if setup.settings.deployed and size > _MOST_MASKED:
+        raise InputError(f"a site can mask {_MOST_MASKED:,} weights, and the model has {size:,}")

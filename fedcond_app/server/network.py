@@ -1,11 +1,14 @@
 """A network's run at the server: its rounds, and what it reports."""
 
+from typing import Any
+
 from fedcond.errors import RunError, listing
 from fedcond.partitions.schema import Schema
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.server.loop import RoundLoop
+from fedcond_app.server.privacy import privacy_spent
 from fedcond_app.server.results import Results, versions
 from fedcond_app.server.run import Outcome, Run
 from fedcond_app.server.trackers import Trackers
@@ -51,7 +54,7 @@ def _outcome(run: Run, settings: Settings, loop: RoundLoop) -> Outcome:
     card = Card(
         settings=config, data_schema=setup.schema, clients=clients, stopped_after=stopped, **settled
     )
-    entries = {
+    entries: dict[str, Any] = {
         "versions": versions(),
         "server_optimizer": optimizer,
         "notes": _notes(run, settings, loop, results),
@@ -60,6 +63,11 @@ def _outcome(run: Run, settings: Settings, loop: RoundLoop) -> Outcome:
         "scenario": run.engine.facts,
         **run.progress.model_dump(include={"failures", "idle_rounds"}),
     }
+    spent, privacy_notes = privacy_spent(
+        settings, loop.method, results.final.values(), run.progress
+    )
+    entries["summary"] |= spent
+    entries["notes"] += privacy_notes
     return Outcome(setup.blueprint.whole(loop.weights), card, entries)
 
 

@@ -113,7 +113,8 @@ class Results:
         }
 
     def _one_class(self, client: int) -> bool:
-        return "auroc" not in self.final[client].metrics
+        metrics = self.final[client].metrics
+        return "brier" in metrics and "auroc" not in metrics
 
     def curve(self) -> list[dict[str, Any]]:
         points = []

@@ -59,12 +59,13 @@ def _inputs(samples: Samples, schema: Schema, options: ReadOptions) -> Array:
             options.note(f"the model takes 8 bits, so it reads these from {low:g} to {high:g}")
         elif samples.x.min() < low or samples.x.max() > high:
             options.note(f"some pixels lie outside {low:g} to {high:g}, the range of training")
-    known = {feature.name: feature.categories for feature in schema.features}
+    known = {feature.name: feature for feature in schema.features}
     for column in samples.columns:
-        if (own := column.categories) and (agreed := known.get(column.name)):
-            places = loose_positions(own, agreed)
+        if (own := column.categories) and (agreed := known.get(column.name)) and agreed.categories:
+            places = loose_positions(own, agreed.categories)
+            fate = "gaps" if agreed.other is None else "other"
             if new := [name for name, place in zip(own, places, strict=True) if place < 0]:
-                options.note(f"column {column.name!r}: read the unknown {listing(new)} as gaps")
+                options.note(f"column {column.name!r}: read the unknown {listing(new)} as {fate}")
     return x
 
 
@@ -89,6 +90,7 @@ def _options(settings: DataSettings, schema: Schema) -> ReadOptions:
         options,
         model_columns=tuple(feature.name for feature in schema.features),
         categorical_columns=declared,
+        only_columns=(),
         exact_labels=len({name.casefold() for name in schema.classes}) < len(schema.classes),
     )
 

@@ -100,6 +100,8 @@ class RunFolder:
 
     def admit(self, settings: Kind, free: frozenset[str] = frozenset()) -> Kind:
         """Refuse the settings, or return them in the run's revision. `free` keys may differ."""
+        if not settings.resume and self._never_began():
+            return settings
         if not (settings.resume and self.manifest.exists()):
             require_free(self.path)
             return settings
@@ -129,6 +131,8 @@ class RunFolder:
             self.admit(settings, free)
         with locked(self.path):
             self.admit(settings, free)
+            if not settings.resume and self._never_began():
+                self._clear(whole=False)
             fresh = not self.manifest.exists()
             if fresh:
                 manifest = {"token": new_token(), "settings": settings.as_config()}
@@ -148,6 +152,11 @@ class RunFolder:
 
     def note(self, entries: Mapping[str, Any]) -> None:
         write_json(self.manifest, read_json(self.manifest) | dict(entries), durable=True)
+
+    def _never_began(self) -> bool:
+        """Tell a start that failed before round 1, and so holds nothing to lose."""
+        made = (self.checkpoints, self.weights, self.card, self.metrics)
+        return self.manifest.exists() and not any(path.exists() for path in made)
 
     def _clear(self, *, whole: bool) -> None:
         """Leave no trace of a run that was refused, so that the corrected one can start."""

@@ -13,6 +13,8 @@ from fedcond_app.storage.card import Scaling
 DESCRIBE = "query.describe"
 STATISTIC = "query.statistic"
 SURVEY = "query.survey"
+CHECK = "query.check"
+KEYS = "query.keys"  # the stages of secure aggregation that carry no data
 REWIND = "query.rewind"
 
 
@@ -54,7 +56,7 @@ def text_of(content: RecordDict, name: str) -> str:
 
 
 def allow_messages() -> None:
-    """Let `Message(...)` work outside Flower's runtimes. This is our one use of a private API."""
+    """Let `Message(...)` work outside Flower's runtimes. It uses a private API."""
     from flwr.common.constant import SUPERLINK_NODE_ID
     from flwr.supercore.task_identity import TaskIdentity
 

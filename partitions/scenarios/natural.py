@@ -41,14 +41,14 @@ def natural(
         if unseen:
             raise InputError("shift-args: give unseen or unseen-every, not both")
         unseen = list(names[unseen_every - 1 :: unseen_every])
-    idle = _unseen_names(names, request, unseen)
+    idle = unseen_names(names, request, unseen)
     shares = [Share(n, 0, n not in idle, *_split(dataset, request, n, rows_of[n])) for n in names]
     left_out = {"clients_left_out": len(rows_of) - only} if only else {}
     ordered = tuple(sorted(shares, key=lambda share: not share.seen))
     return Population(dataset, ordered, dataset.classes, left_out)
 
 
-def _unseen_names(names: tuple[str, ...], request: Request, named: list[str] | None) -> set[str]:
+def unseen_names(names: tuple[str, ...], request: Request, named: list[str] | None) -> set[str]:
     if strangers := set(named or ()) - set(names):
         raise InputError(f"shift-args: the data has no client named {min(strangers)!r}")
     count = len(set(named)) if named else request.unseen_clients or 0

@@ -8,9 +8,11 @@ import numpy as np
 
 from fedcond.errors import InputError, listing
 from fedcond.partitions.dataset import Array, Column, Dataset, form_of
+from fedcond.partitions.misfits import chosen_columns, differing_columns, differing_kinds
 from fedcond.partitions.names import loose_positions, merge_names, natural_order, only_marks, recode
 from fedcond.partitions.pixels import full_range, stretched, widest
 from fedcond.partitions.sources.limits import require_within_memory_limit
+from fedcond.partitions.sources.options import ReadOptions
 
 
 def join_clients(parts: Mapping[str, Dataset]) -> Dataset:
@@ -43,6 +45,37 @@ def join(parts: Mapping[str, Dataset]) -> Dataset:
         groups = np.concatenate([g + start for g, start in zip(own, starts, strict=True)])
         joined = replace(joined, groups=groups)
     return joined
+
+
+def column_faults(parts: Mapping[str, Dataset], rule: str) -> list[str]:
+    tables = {name: part for name, part in parts.items() if part.is_table}
+    held = {name: [column.name for column in part.columns] for name, part in tables.items()}
+    kinds = (
+        (name, column.name, column.categories)
+        for name, part in tables.items()
+        for column, values in zip(part.columns, part.x.T, strict=True)
+        if not np.isnan(values).all()
+    )
+    return (differing_columns(held.items()) if rule == "same" else []) + differing_kinds(kinds)
+
+
+def with_one_set_of_columns(parts: dict[str, Dataset], options: ReadOptions) -> dict[str, Dataset]:
+    """Keep the columns that all tables share, or give each all columns, as `columns` says."""
+    if options.columns == "same" or not all(part.is_table for part in parts.values()):
+        return parts
+    held = [[column.name for column in part.columns] for part in parts.values()]
+    names, note = chosen_columns(held, options.columns)
+    if note:
+        options.note(note)
+    alike = {}
+    for (name, part), own in zip(parts.items(), held, strict=True):
+        places = loose_positions(names, own)
+        columns = (
+            part.columns[at] if at >= 0 else Column(n) for n, at in zip(names, places, strict=True)
+        )
+        x = np.where(places < 0, np.nan, part.x[:, places])
+        alike[name] = replace(part, x=x, columns=tuple(columns))
+    return alike
 
 
 def join_domains(first: Dataset, second: Dataset) -> Dataset:

@@ -1,6 +1,7 @@
 """What the user has said about their files. None means that the reader must find out."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 
 from fedcond.partitions.names import readable
@@ -18,6 +19,10 @@ class ReadOptions:
     ignore_columns: tuple[str, ...] = ()
     categorical_columns: tuple[str, ...] = ()
     missing_values: tuple[str, ...] = ()
+    columns: str = "same"  # or `shared` or `all`, where the files' columns differ
+    only_columns: tuple[str, ...] = ()  # the inputs of a schema that was agreed beforehand
+    allowed_columns: tuple[str, ...] = ()  # what a site's policy lets be inputs or the label
+    leaves_out_ids: bool = False  # where they would be refused
     header: bool | None = None
     decimal: str | None = None
     encoding: str | None = None
@@ -36,6 +41,8 @@ class ReadOptions:
     revision: int = 2  # 1 reads as the first release did
     # What was dropped, merged or passed over. Copies of the options share it.
     notes: dict[str, None] = field(default_factory=dict, compare=False)
+    # Among several files, how many lack each column that a setting names. None: none may.
+    absent: Counter[str] | None = field(default=None, compare=False)
 
     @property
     def keeps_empty_rows(self) -> bool:

@@ -1,17 +1,23 @@
 """From a path to a data set: telling what a file or folder holds."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedcond.errors import InputError, listing, suggestion
+from fedcond.errors import InputError, PrivateError, listing, require_none, suggestion
 from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.names import encode_names, readable
 from fedcond.partitions.sources import images
 from fedcond.partitions.sources.arrays import read_npz
 from fedcond.partitions.sources.idx import holds_idx, read_idx_folder
-from fedcond.partitions.sources.joining import join, join_clients
+from fedcond.partitions.sources.joining import (
+    column_faults,
+    join,
+    join_clients,
+    with_one_set_of_columns,
+)
 from fedcond.partitions.sources.limits import MOST_CLASSES
 from fedcond.partitions.sources.listing import WORKBOOKS, is_test_split, visible
 from fedcond.partitions.sources.named import NAMES
@@ -117,13 +123,24 @@ def _note_passed_over(folder: Path, read: list[Path], options: ReadOptions) -> N
 
 def _read_alike(files: dict[str, Path], options: ReadOptions) -> dict[str, Dataset]:
     """Labels are quantities in every file or in none."""
-    parts = {name: _read_file(file, options) for name, file in files.items()}
+    parts, faults, absent = {}, [], Counter[str]()
+    if len(files) > 1 and not options.one_client:
+        options = replace(options, absent=absent)
+    for name, file in files.items():
+        try:
+            parts[name] = _read_file(file, options)
+        except InputError as error:
+            if len(files) == 1 or options.model_columns or isinstance(error, PrivateError):
+                raise
+            faults.append(str(error))
+    faults += [f"no file has a column {name}" for name, n in absent.items() if n == len(files)]
+    require_none(faults + column_faults(parts, options.columns))
     classes = {name for part in parts.values() for name in part.classes}
     countless = len(classes) > MOST_CLASSES and all(name.lstrip("-").isdigit() for name in classes)
     if options.regression is None and (countless or any(p.regression for p in parts.values())):
         again = replace(options, regression=True)
         parts |= {name: _read_file(files[name], again) for name, p in parts.items() if p.classes}
-    return parts
+    return with_one_set_of_columns(parts, options)
 
 
 def _join_rows(parts: dict[str, Dataset]) -> Dataset:

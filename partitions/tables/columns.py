@@ -50,6 +50,9 @@ class ColumnReader:
         count = len(set(spelled))
         is_id = 2 * count > len(codes) >= _FEWEST_ROWS_TO_CALL_IT_AN_ID and not categorical
         if count > MOST_CATEGORIES or is_id:
+            if self._options.leaves_out_ids:
+                self._options.note(f"{self._sheet.source}: left out {name!r}, an id or free text")
+                return np.full(len(codes), np.nan), Column(name, ())
             raise InputError(
                 f"{self._sheet.source}: column {name!r} has {count} different texts, such as "
                 f"{texts[0]!r}; if it is an id, a date or free text, list it in ignore-columns"
@@ -128,7 +131,8 @@ class ColumnReader:
             )
 
     def _parse(self, place: int) -> Array | None:
-        column, decimal = self._sheet.columns[place], self._decimal(place)
+        column: numbers.Texts = self._sheet.columns[place]
+        decimal = self._decimal(place)
         values, odd = numbers.bare_numbers(column, decimal)
         if self._own_blanks:
             own = pa.array(self._options.missing_values, column.type)

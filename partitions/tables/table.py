@@ -7,7 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcond.errors import InputError, NoLabelsError, listing, suggestion
+from fedcond.errors import (
+    InputError,
+    NoLabelsError,
+    PrivateError,
+    listing,
+    require_none,
+    suggestion,
+)
 from fedcond.partitions.dataset import Array, Dataset
 from fedcond.partitions.names import composed
 from fedcond.partitions.sources.limits import MOST_CLASSES
@@ -20,6 +27,7 @@ from fedcond.partitions.tables.times import to_seconds
 
 USUAL_LABELS = ("label", "labels", "class", "target", "y")
 _MANY_CLASSES = 20
+_NOT_ALLOWED = "its policy does not allow that column as the label"
 
 
 def read_table(path: Path, options: ReadOptions) -> Dataset:
@@ -29,7 +37,7 @@ def read_table(path: Path, options: ReadOptions) -> Dataset:
         options.group_column,
         options.order_column,
     )
-    likely = [*filter(None, given), *options.model_columns]
+    likely = [*filter(None, given), *options.model_columns, *options.only_columns]
     likely += () if options.label_column else USUAL_LABELS
     return from_sheet(read_sheet(path, options, likely), options)
 
@@ -38,38 +46,37 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
     names = _column_names(sheet, options)
     finder = _Finder(sheet, names)
     label = finder.label(options.label_column) if options.labelled else None
-    if options.model_columns:
-        client = None
-        group, order = (
-            finder.optional(name, "", lenient=True) if options.labelled else None
-            for name in (options.group_column, options.order_column)
+    # A site's own file need not say whose it is, and a new one nothing but the model's columns.
+    new = bool(options.model_columns)
+    client = finder.optional(options.client_column, "client-column", lenient=options.one_client)
+    group, order = (
+        finder.optional(name if options.labelled or not new else "", role, lenient=new)
+        for role, name in (
+            ("group-column", options.group_column),
+            ("order-column", options.order_column),
         )
-        features = [finder.place(name, "the model's column") for name in options.model_columns]
-        if label in features:
-            raise NoLabelsError(f"{sheet.source} has the model's columns, and none for the label")
-    else:
-        lenient = options.one_client  # a site's own file need not say whose it is
-        client = finder.optional(options.client_column, "client-column", lenient=lenient)
-        group = finder.optional(options.group_column, "group-column")
-        order = finder.optional(options.order_column, "order-column")
-        ignored = {finder.place(name, "ignore-columns") for name in options.ignore_columns}
-        taken = {label, client, group, order, *ignored}
-        features = [at for at, name in enumerate(names) if name and at not in taken]
-    if not features:
-        raise InputError(f"{sheet.source} has no column left to learn from")
-    categorical = {finder.place(n, "categorical-columns") for n in options.categorical_columns}
-    numeric = [*features, *([label] if label is not None and options.prefers_quantities else [])]
-    reader = ColumnReader(sheet, names, [at for at in numeric if at not in categorical], options)
-    y, classes, rows = _labels(
-        reader, sheet, label, names, options, exact=options.exact_labels or label in categorical
     )
+    client = None if new else client
+    features = _features(finder, names, label, {client, group, order}, options, sheet.source)
+    categorical = finder.listed(options.categorical_columns, "categorical-columns", options)
+    numeric = [
+        *features.values(),
+        *([label] if label is not None and options.prefers_quantities else []),
+    ]
+    reader = ColumnReader(sheet, names, [at for at in numeric if at not in categorical], options)
+    faults: list[str] = []
+    exact = options.exact_labels or label in categorical
+    y, classes, rows = _labels(reader, sheet, label, names, options, exact)
     x, columns = np.empty((len(rows), len(features))), []
-    for at, place in enumerate(features):
-        values, column = reader.feature(place, categorical=place in categorical)
+    for at, (name, place) in enumerate(features.items()):
+        try:
+            values, column = reader.feature(place, categorical=place in categorical)
+        except InputError as error:
+            faults.append(str(error))
+            continue
         x[:, at] = values[rows]
-        columns.append(
-            replace(column, name=options.model_columns[at]) if options.model_columns else column
-        )
+        columns.append(replace(column, name=name))
+    require_none(faults)
     reader.note_gaps()
     dataset = Dataset(x, y[rows], classes, tuple(columns))
 
@@ -88,6 +95,37 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
         _require_filled(~np.isnan(times), rows, sheet, names[order])
         dataset = replace(dataset, order=times)
     return dataset if group is None else replace(dataset, groups=keys(group)[0])
+
+
+def _features(
+    finder: "_Finder",
+    names: list[str],
+    label: int | None,
+    taken: set[int | None],
+    options: ReadOptions,
+    source: str,
+) -> dict[str, int]:
+    """Return the place of each input, by its name."""
+    if wanted := options.model_columns:
+        if options.columns == "all" and (absent := [n for n in wanted if finder.find(n) is None]):
+            options.note(f"{source} lacks {listing(absent)}, which are read as gaps")
+            wanted = tuple(name for name in wanted if name not in absent)
+        features = {name: finder.place(name, "the model's column") for name in wanted}
+        if label in features.values():
+            raise NoLabelsError(f"{source} has the model's columns, and none for the label")
+    else:
+        taken = {label, *taken, *finder.listed(options.ignore_columns, "ignore-columns", options)}
+        features = {name: at for at, name in enumerate(names) if name and at not in taken}
+    if options.allowed_columns and label not in map(finder.find, options.allowed_columns):
+        raise PrivateError(f"{source}: the policy does not list the label's column", _NOT_ALLOWED)
+    for kept, by in ((options.allowed_columns, "policy"), (options.only_columns, "schema")):
+        places = set(map(finder.find, kept))
+        if kept and (others := [name for name, at in features.items() if at not in places]):
+            options.note(f"{source}: left out {listing(others)}, which the {by} does not list")
+            features = {name: at for name, at in features.items() if at in places}
+    if not features:
+        raise InputError(f"{source} has no column left to learn from")
+    return features
 
 
 class _Finder:
@@ -114,6 +152,21 @@ class _Finder:
 
     def optional(self, name: str, role: str, *, lenient: bool = False) -> int | None:
         return None if not name else self.find(name) if lenient else self.place(name, role)
+
+    def listed(self, names: tuple[str, ...], role: str, options: ReadOptions) -> set[int]:
+        """One of several files may lack a column that is meant for the others."""
+        places = set()
+        for name in names:
+            try:
+                places.add(self.place(name, role))
+            except InputError as error:
+                if options.absent is not None:
+                    options.absent[f"{name!r} ({role})"] += 1
+                elif not options.one_client:
+                    raise
+                elif not options.model_columns:
+                    options.note(str(error))
+        return places
 
     def label(self, name: str) -> int:
         if name:

@@ -20,7 +20,7 @@ def to_seconds(texts: list[str], where: str) -> Array:
     if not whole:
         odd = texts[np.isnan(min([*readings, plain], key=lambda s: np.isnan(s).sum())).argmax()]
         raise InputError(f"{where} holds {odd!r}: give numbers, or dates like 2024-12-31")
-    if not np.array_equal(*(np.argsort(whole[at], kind="stable") for at in (0, -1))):
+    if (whole[0].argsort(kind="stable") != whole[-1].argsort(kind="stable")).any():
         raise InputError(
             f"{where} has dates such as {texts[0]!r}, whose order depends on whether the day or "
             "the month comes first: write them like 2024-12-31"

@@ -72,6 +72,11 @@ class Foreign(Method):
         robust = (layer for layer in self._layers() if isinstance(layer, stock.Bulyan))
         return max((4 * layer.num_malicious_nodes + 3 for layer in robust), default=0)
 
+    def noised_clients(self) -> int:
+        """Return how many equal clients a wrapper has sized its noise for, or 0 without one."""
+        wrappers = (layer for layer in self._layers() if hasattr(layer, "noise_multiplier"))
+        return next((getattr(layer, "num_sampled_clients", 0) for layer in wrappers), 0)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
@@ -95,6 +100,11 @@ class Foreign(Method):
         for content in (r.content for r in listed if not r.has_error() and BUFFERS in r.content):
             mean.add(unpack(content, BUFFERS), number(content, EXAMPLES))
             del content[BUFFERS]
+        if needed := self.noised_clients():
+            if len(listed) < needed:  # a mean of fewer would need more noise
+                return None, None
+            for reply in listed:
+                reply.content.metric_records["metrics"][EXAMPLES] = 1
         arrays, metrics = self.strategy.aggregate_train(server_round, listed)
         if arrays is None:
             return None, metrics

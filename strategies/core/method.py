@@ -50,6 +50,9 @@ class Client:
     # Whether `personalise` may return anything but the server's model.
     personal: ClassVar[bool] = False
     agreed: Mapping[str, list[float]] = {}  # see `Method.survey`
+    noisy_counts: Any = (
+        None  # of its classes: under a privacy budget, what stands for the true ones
+    )
 
     def __init__(self, learner: Learner, store: Store | None = None, params: Any = None) -> None:
         self.learner = learner

@@ -56,7 +56,7 @@ class AdaptiveClient(Client):
         return guess_sums(learner.coarse_inputs(), learner.vector)
 
     def _about_classes(self, question: Question, request: Weights) -> Weights:
-        learner, shares = self.learner, share_sums(class_counts(self.learner))
+        learner, shares = self.learner, share_sums(self._counts())
         if question == Question.COUNTS:
             return shares
         rows = learner.coarse_inputs()
@@ -110,6 +110,13 @@ class AdaptiveClient(Client):
         features, logits = learner.features_and_logits(weights)
         return solved_head.solve_head(features, logits, learner.labels, offset, kernel)
 
+    def _counts(self) -> Array:
+        return (
+            class_counts(self.learner)
+            if self.noisy_counts is None
+            else np.asarray(self.noisy_counts)
+        )
+
     def _prior(self) -> Prior:
         return Prior(np.array(self.agreed["shares"]), self.agreed["strength"][0])
 
@@ -118,7 +125,7 @@ class AdaptiveClient(Client):
         if not self.params.offset:
             return np.zeros(learner.classes, np.float32)
         if learner.classes > 1:
-            return self._prior().offset(class_counts(learner))
+            return self._prior().offset(self._counts())
         left = (learner.labels[:, None] - learner.logits(weights)).sum(axis=0)
         return np.asarray(left / (learner.examples + self.agreed["strength"][0]), np.float32)
 

@@ -55,7 +55,10 @@ def test_images_are_standardised_by_channel():
     ("odd", "cause"),
     [
         (site("odd", np.zeros((1, 4, 4, 1), np.uint8)), "odd has images of 4x4x1, not a table"),
-        (site("odd", [[1.0]], columns=(Column("years"),)), r"odd lacks the column\(s\) age"),
+        (
+            site("odd", [[1.0]], columns=(Column("years"),)),
+            r"odd lacks the column\(s\) age; odd has, unlike most,",
+        ),
         (site("odd", [[0.0]], columns=(Column("age", ("old",)),)), "numbers at a but text at odd"),
         (site("odd", [[1.0]], classes=("0", "1")), "odd has the classes 0, 1"),
     ],

@@ -175,7 +175,7 @@ def test_clients_files_are_matched_by_name(read, tmp_path):
     assert dataset.x.tolist() == [[1, 0], [2, 2], [3.5, 1], [4, 0]]
     assert dataset.y.tolist() == [0, 1, 0, 0]
     read("age,label\n1,ill\n", "c.csv")
-    with pytest.raises(InputError, match=r"c and a differ in the column\(s\) ward"):
+    with pytest.raises(InputError, match=r"c lacks the column\(s\) ward"):
         read_source(str(tmp_path), ReadOptions())
 
 

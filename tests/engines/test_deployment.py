@@ -1,22 +1,28 @@
 """A real SuperLink and real SuperNodes on loopback, with TLS and authentication."""
 
+import asyncio
 import ssl
 import stat
+import time
+from email.utils import formatdate
 from pathlib import Path
 
 import httpx
 import pytest
 import yaml
-from files import digit_images, write_images, write_site_table
+from files import digit_images, write_images, write_site_table, write_visits
 from flwr.app import Message, RecordDict
-from helpers import WITH_ODD_PARTS, command, invoke, pairs, result_in, wait_until
+from helpers import FEDCOND, WITH_ODD_PARTS, command, invoke, pairs, result_in, wait_until
 
 from fedcond.errors import InputError
 from fedcond_app.client.engine import AtSite
 from fedcond_app.client.host import Host
 from fedcond_app.client.site_config import Site
 from fedcond_app.config.settings import Settings
+from fedcond_app.deploy.gateway import gateway
 from fedcond_app.deploy.kit import ServerConfig, write_kit
+from fedcond_app.deploy.roles import clock_fault
+from fedcond_app.launch.bundles import write_app
 from fedcond_app.launch.offline import flower_environment
 from fedcond_app.launch.processes import Processes, free_ports
 from fedcond_app.storage.run_folder import RunFolder
@@ -39,15 +45,21 @@ def test_two_sites_match_the_simulation_a_stranger_is_refused_and_a_newcomer_is_
         write_site_table(kit / "sites" / name / "data" / "rows.csv", seed)
     for seed, name in enumerate(names[:2]):
         write_site_table(tmp_path / "together" / f"{name}.csv", seed)
+    with (kit / "sites/north/site.toml").open("a") as file:
+        file.write('bundles = ["fedcond"]\n')
     withheld = (kit / "server/keys/west.pub").rename(tmp_path / "west.pub")
     settings = ["method=ditto", "statistic=sketch", "rounds=2", "eval-every=2", "timeout=400"]
+    settings.append("min-count=5")
     run = ["deploy", "run", kit / "server", *settings, "--out", "deployed"]
 
     with Processes(flower_environment(tmp_path / "flwr"), tmp_path) as processes:
         processes.start([kit / "server" / "start.sh"], tmp_path / "server.log")
         wait_until(lambda: "Sites can connect" in (tmp_path / "server.log").read_text())
-        for name in names[:2]:
-            processes.start([kit / "sites" / name / "start.sh"], tmp_path / f"{name}.log")
+
+        def start(name):
+            return processes.start([kit / "sites" / name / "start.sh"], tmp_path / f"{name}.log")
+
+        south = [start(name) for name in names[:2]][-1]
         command("deploy", "site", kit / "sites" / "west", status=1)
         assert "Failed to activate" in (kit / "sites/west/supernode.log").read_text()
 
@@ -65,14 +77,35 @@ def test_two_sites_match_the_simulation_a_stranger_is_refused_and_a_newcomer_is_
         )
         assert model_hashes(result_in("deployed")) == model_hashes(simulated)
 
-        trees = ["label-column=age", "methods=stacking,median", "trees=5"]
+        south.terminate()
+        south.wait()
+        assert (
+            "site north: online\nsite south: offline"
+            in command("deploy", "status", kit / "server").stdout
+        )
+        start("south")
+        trees = ["label-column=age", "methods=stacking,median", "trees=5", "min-count=5"]
         command("ensemble", *trees, "--server", kit / "server", "--out", "trees")
         invoke("ensemble", *trees, "dataset=together/", "--out", "simulated-trees")
         assert result_in("trees")["model_sha256"] == result_in("simulated-trees")["model_sha256"]
 
         withheld.rename(kit / "server/keys/west.pub")
-        processes.start([kit / "sites" / "west" / "start.sh"], tmp_path / "west.log")
+        start("west")
         command(*run, "--resume")
+        assert "Failed to activate" not in (kit / "sites/south/supernode.log").read_text()
+
+        other = Settings(dataset="sites", clients=3, out=str(tmp_path / "foreign"))
+        app = write_app(tmp_path / "app", other.as_config())
+        home = flower_environment(kit / "server" / "flwr")
+        said = command("run", app, "federation", "--stream", program=["flwr"], env=home).stdout
+        assert "north: its policy has not approved the app bundle" in said
+
+        waiting = processes.start(
+            [*FEDCOND, *run[:3], "clients=4", "--out", "late"], tmp_path / "late.log"
+        )
+        wait_until(lambda: (tmp_path / "late" / "result.json").exists())
+        assert "Stopped run" in command("deploy", "stop", kit / "server").stdout
+        assert waiting.wait(120) == 1
 
     joined = result_in("deployed")
     assert joined["model_sha256"] == simulated["model_sha256"]
@@ -97,13 +130,69 @@ def test_two_sites_match_the_simulation_a_stranger_is_refused_and_a_newcomer_is_
 def test_deploy_local_comes_up_trains_and_goes_down(train, tmp_path):
     images, labels = digit_images()
     write_images(tmp_path / "sites" / "only one", images[:60], labels[:60])
-    settings = {"rounds": 1, "model": "cnn-small", "mods": "odd_parts:counting_mod"}
+    settings = {"rounds": 1, "model": "cnn-small", "mods": "odd_parts:counting_mod", "min_count": 1}
     arguments = ["dataset=sites/", *pairs(settings), "--out", "run"]
     command("deploy", "local", *arguments, env=WITH_ODD_PARTS)
     simulated = train(dataset=tmp_path / "sites", **settings, samples_per_client=0, lr=0.01)
     assert result_in("run")["model_sha256"] == simulated["model_sha256"]
     assert result_in("run")["clients"][0]["messages"] == simulated["clients"][0]["messages"] == 3
     assert list(Path("run/sites/only one").glob("*/model.json"))
+
+
+@pytest.mark.flower
+def test_no_name_or_note_leaves_a_real_site_and_masked_rounds_match_the_simulation(train, tmp_path):
+    write_visits(tmp_path / "visits", ("north", "south", "west"))
+    settings = {"rounds": 1, "method": "fedavg", "unseen_clients": 1, "secure_aggregation": True}
+    command("deploy", "local", "dataset=visits", *pairs(settings), "--out", "run")
+    invoke("export", "run/sites/north", "--out", "north.pt2")
+    own_cache = {site: Path("run/sites", site, "cache") for site in ("north", "south", "west")}
+    for file in filter(Path.is_file, [Path("north.pt2"), *Path("run").rglob("*")]):
+        for site, cache in own_cache.items():
+            secrets = (f"{site} person".encode(), f"private note {site}".encode())
+            assert file.is_relative_to(cache) or not any(s in file.read_bytes() for s in secrets)
+    same = {"ignore_columns": "name, note", "samples_per_client": 0, "lr": 0.01}
+    assert (
+        model_hashes(result_in("run"))[0]
+        == train(dataset="visits", **settings, **same)["model_sha256"]
+    )
+    assert [client["seen"] for client in result_in("run")["clients"]] == [True, True, False]
+
+
+def test_a_site_is_added_to_a_kit():
+    invoke("deploy", "init", "--sites", "a", "--host", "fl.example.org", "--gpus", "--out", "kit")
+    invoke("deploy", "add-site", "kit/server", "b")
+    first, added = (Path("kit/sites", name, "site.toml").read_text() for name in "ab")
+    assert added == first.replace('"a"', '"b"').replace("9094", "9095")
+    assert Path("kit/server/keys/b.pub").read_bytes() == Path("kit/sites/b/node.pub").read_bytes()
+    assert (
+        yaml.safe_load(Path("kit/compose.yaml").read_text())["services"]["site-a"]["gpus"] == "all"
+    )
+    with pytest.raises(InputError, match="same name"):
+        invoke("deploy", "add-site", "kit/server", "B")
+
+
+def test_a_wrong_clock_is_named(monkeypatch):
+    invoke("deploy", "init", "--sites", "a", "--out", "kit")
+    for lag, expected in ((0, ""), (30, "ahead of the server's"), (-600, "behind the server's")):
+        answer = httpx.Response(404, headers={"date": formatdate(time.time() - lag, usegmt=True)})
+        monkeypatch.setattr(httpx, "head", lambda *_, answer=answer, **__: answer)
+        said = clock_fault(Path("kit/sites/a"), "localhost:9092")
+        assert (expected in said, bool(said)) == (True, bool(expected))
+
+
+def test_the_gateway_bounds_what_strangers_can_make_it_hold():
+    async def stalling():
+        yield b"x" * 80
+        await asyncio.sleep(60)
+
+    async def statuses():
+        link = httpx.MockTransport(lambda _: httpx.Response(200))
+        app = gateway(httpx.AsyncClient(transport=link, base_url="http://link"), 100, patience=0.3)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://g") as to:
+            both = await asyncio.gather(*(to.post("/v1/fleet/a", content=stalling()) for _ in "ab"))
+            return [r.status_code for r in (*both, await to.post("/v1/fleet/a", content=b"x" * 90))]
+
+    assert sorted(asyncio.run(statuses())) == [200, 408, 503]
 
 
 def test_init_keeps_secrets_private_and_takes_a_sites_own_key():

@@ -49,3 +49,28 @@ def doses(site, rows, seed=0, slope=30.0):
     weight, age = rng.normal(size=(2, rows)).round(3)
     label = 1000 + 40 * site + slope * weight + rng.normal(0, 5, rows)
     return pd.DataFrame({"site": f"s{site}", "weight": weight, "age": age, "label": label.round(2)})
+
+
+def patients(seed, rows=120, **columns):
+    rng = np.random.default_rng(seed)
+    age = rng.integers(30, 90, rows)
+    usual = {"age": age, "sex": rng.choice(["F", "M"], rows), "chol": rng.integers(150, 300, rows)}
+    return pd.DataFrame(
+        usual | {"label": np.where(age + rng.normal(0, 8, rows) > 60, "yes", "no")} | columns
+    )
+
+
+def write_tables(folder, **tables):
+    folder.mkdir(exist_ok=True)
+    for name, table in tables.items():
+        table.to_csv(folder / f"{name}.csv", index=False)
+    return folder
+
+
+def write_visits(folder, sites=("north", "south")):
+    """Three visits of each made-up patient, with the name and now and then a note."""
+    for seed, site in enumerate(sites):
+        names = np.repeat([f"{site} person {n}" for n in range(40)], 3)
+        notes = ["" if n % 6 else f"private note {site} {n}" for n in range(120)]
+        write_tables(folder, **{site: patients(seed, name=names, note=notes)})
+    return folder

@@ -145,3 +145,12 @@ def every_other_round(now, rounds):
 
 def negated(sample):
     return 1 - sample
+
+
+def constant_vector(evidence):
+    return [1.0, 2.0]
+
+
+class NamingCode(fedcond.FedAvg):
+    def survey(self, total):
+        return fedcond.Agreement(statistic="odd_parts:constant_vector")

@@ -1,0 +1,57 @@
+"""`fedcond site ...`. Its imports are late, like those of `cli`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from fedcond.experiments.commands.arguments import Config, Pairs, gather
+
+app = typer.Typer(help="For a site's own staff.", no_args_is_help=True, rich_markup_mode=None)
+
+_LATER = (
+    "Later, it sends what its method sends in each round, and sums over its tests. "
+    "Every message is listed in outbox.jsonl, in its state folder."
+)
+
+
+@app.command()
+def check(
+    folder: Annotated[Path, Argument(help="The site's folder, or just its data.")],
+    pairs: Pairs = None,
+    *,
+    config: Config = None,
+) -> None:
+    """Show, offline, how a run with these settings reads the data, and what would leave."""
+    from flwr.app import RecordDict
+
+    from fedcond_app.client.engine import AtSite
+    from fedcond_app.client.site_config import Site
+    from fedcond_app.client.state import ClientState
+    from fedcond_app.config.check import check_settings
+    from fedcond_app.deploy.site_file import read_site
+    from fedcond_app.storage.run_folder import RunFolder
+
+    has_kit = (folder / "site.toml").exists()
+    site = read_site(folder)[1] if has_kit else Site({"data": str(folder), "state": ""})
+    settings = site.settings(
+        check_settings(gather(pairs, config) | {"dataset": "sites"}).anchored()
+    )
+    population = site.read(settings)
+    client = ClientState(AtSite(RecordDict()), population, 0, RunFolder(site.state))
+    (told, withheld), data = client.describe(settings), population.dataset
+    label = f"{len(data.classes)} classes" if data.classes else "a quantity"
+    typer.echo(
+        f"{site.name}: {told.train_examples} samples to train on, {told.test_examples} to test on"
+    )
+    typer.echo(f"  the label: {label}")
+    for column in data.columns:
+        kind = "numbers" if column.categories is None else f"{len(column.categories)} categories"
+        typer.echo(f"  {column.name}: {kind}")
+    for note in withheld:
+        typer.echo(f"Stays here: {note}")
+    typer.echo(
+        f"This leaves before round 1:\n{told.model_dump_json(indent=1, exclude_defaults=True)}"
+    )
+    typer.echo(_LATER)

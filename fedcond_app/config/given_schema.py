@@ -1,0 +1,61 @@
+"""The `schema` setting: a form of the data that the sites have agreed on beforehand."""
+
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from fedcond.partitions.agreement import named_positive
+from fedcond.partitions.schema import Feature, Schema
+from fedcond_app.config.base import validated
+from fedcond_app.config.settings import DataSettings
+
+Names = Annotated[tuple[str, ...], Field(min_length=1)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class _Number(_Strict):
+    mean: float = 0.0
+    scale: PositiveFloat = 1.0
+    gaps: bool = False
+
+    def feature(self, name: str) -> Feature:
+        return Feature(name=name, mean=self.mean, scale=self.scale, has_gaps=self.gaps)
+
+
+class _Form(_Strict):
+    classes: tuple[str, ...] = ()
+    label: _Number | None = None
+    columns: dict[str, _Number | Names] = {}
+    shape: Annotated[tuple[PositiveInt, ...], Field(min_length=2)] | None = None
+    channel: _Number = _Number()
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if len(set(self.classes)) != len(self.classes) or len(self.classes) == 1:
+            raise ValueError("classes must be two or more different names")
+        if bool(self.classes) == bool(self.label) or bool(self.columns) == bool(self.shape):
+            raise ValueError("give either classes or label, and either columns or shape")
+        return self
+
+
+def given_schema(settings: DataSettings, positive: str = "") -> Schema | None:
+    if not settings.schema_:
+        return None
+    form = validated(_Form, settings.given_form(), "schema")
+    features = [
+        own.feature(name) if isinstance(own, _Number) else Feature.with_other(name, own)
+        for name, own in form.columns.items()
+    ]
+    features += [form.channel.feature(str(at)) for at in range(form.shape[-1] if form.shape else 0)]
+    named = named_positive(form.classes, positive)
+    return Schema(
+        classes=form.classes,
+        image_shape=form.shape,
+        features=tuple(features),
+        target=form.label.feature("label") if form.label else None,
+        positive=1 if named is None and len(form.classes) == 2 else named,
+        fills_absent=settings.columns == "all",
+    )

@@ -1,0 +1,44 @@
+"""Arrays as the whole numbers that SecAgg+ adds up exactly, so that nothing is ever clipped."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from fedcond.partitions.dataset import Array
+from fedcond.strategies.core.weights import Weights
+
+PROTOCOL = "secaggplus_configs"  # the record that Flower's two halves talk through
+REACH = 2**29  # of each number
+# An update of weights takes one number, up to 128. Other sums take three, up to about 1e14.
+_STEPS = {1: 2.0**-22, 3: 2.0**-40}
+
+Layout = list[tuple[str, list[int], int]]  # each array's name, shape, and numbers for a value
+
+
+def layout_of(arrays: Weights, wide: Collection[str]) -> Layout:
+    return [(name, [*arrays[name].shape], 3 if name in wide else 1) for name in sorted(arrays)]
+
+
+def to_whole_numbers(arrays: Weights, layout: Layout) -> Array:
+    parts = []
+    for name, _, digits in layout:
+        rest = np.rint(np.ravel(arrays[name]).astype(np.float64) / _STEPS[digits])
+        if not (np.abs(rest) <= float(REACH**digits)).all():
+            reach = REACH**digits * _STEPS[digits]
+            raise OverflowError(
+                f"{name} passes {reach:.3g}, the most that secure aggregation holds"
+            )
+        for place in reversed(range(digits)):
+            parts.append(np.rint(rest / REACH**place))
+            rest = rest - parts[-1] * REACH**place
+    return np.concatenate(parts)
+
+
+def from_whole_numbers(numbers: Array, layout: Layout) -> Weights:
+    arrays, at = {}, 0
+    for name, shape, digits in layout:
+        own = numbers[at : (at := at + digits * math.prod(shape))].reshape(digits, -1)
+        places = _STEPS[digits] * float(REACH) ** np.arange(digits)[::-1]
+        arrays[name] = (places @ own).reshape(shape)
+    return arrays
