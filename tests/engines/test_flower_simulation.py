@@ -132,3 +132,10 @@ def test_the_ordinary_flower_apps_learn_both_labellings(scratch, module):
     log = bare_flwr_run(app, scratch, "--run-config", "rounds=12")
     # One model for both nodes could not pass one half.
     assert float(log.split("final accuracy: ")[1].split()[0]) > 0.8
+
+
+def test_secure_aggregation_gives_the_same_bits_on_ray(train):
+    settings = SMALL | {"method": "conditional-adaptive", "rounds": 1, "secure_aggregation": True}
+    command("run", *pairs(settings), "--out", "there", "--engine", "flwr")
+    there, here = result_in("there"), train(**settings)
+    assert (there["model_sha256"], there["clients"]) == (here["model_sha256"], here["clients"])
