@@ -2,9 +2,11 @@
 
 One node is killed mid-round, one link is cut and restored, and the SuperLink is killed and the
 run resumed. The run is then replayed in process, with the same clients left out of the same
-rounds, and must give the same bits. Needs Linux, iproute2 and root or user namespaces:
+rounds, and must give the same bits. With `--secure` it trains a conditioned model under secure
+aggregation, and must agree with a plain replay to rounding. Needs Linux, iproute2 and root or
+user namespaces:
 
-    .ci/loopback-only .venv/bin/python scripts/drill.py
+    .ci/loopback-only .venv/bin/python scripts/drill.py [--secure]
 """
 
 import json
@@ -13,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +29,14 @@ from fedcond_app.launch.in_process import InProcessLauncher
 from fedcond_app.launch.offline import flower_environment
 from fedcond_app.launch.processes import Processes
 from fedcond_app.server.observers import Observer
+from fedcond_app.storage.files import read_arrays
 
 SITES = ("a", "b", "c")
 SERVER = "10.77.0.1"  # on a bridge that exists only inside this drill's namespace
-SETTINGS = {"method": "ditto", "statistic": "sketch", "rounds": 12, "eval-every": 12, "timeout": 90}
+SECURE = "--secure" in sys.argv
+SETTINGS = {"statistic": "sketch", "rounds": 12, "eval-every": 12, "timeout": 90}
+SETTINGS |= {"method": "fedavg" if SECURE else "ditto"}
+TOLERANCE = 1e-4  # of any weight, under secure aggregation
 STARTED = time.monotonic()
 
 
@@ -95,6 +102,12 @@ class Watch:
         say(f"site {site} is back, having missed round(s) {self.missed(site)}")
 
 
+def has_shared_keys(site: Path, server_round: int) -> bool:
+    """From then on, the others' updates carry masks that only this site's own would cancel."""
+    lines = (site / "state" / "outbox.jsonl").read_text().split("\n")[:-1]
+    return sum(json.loads(line)["round"] == server_round for line in lines) >= 2
+
+
 def replay(data: Path, out: Path, failures: list[dict[str, Any]], worked: bool) -> dict[str, Any]:
     """`worked`: whether a site that was left out had trained before its reply was lost."""
     left_out = {(f["round"], SITES.index(f["client"])) for f in failures}
@@ -120,6 +133,7 @@ def drill(root: Path) -> None:
     )
     submit = ["fedcond", "deploy", "run", str(kit / "server"), "--out", str(out), "--resume"]
     submit += [f"{key}={value}" for key, value in SETTINGS.items()]
+    submit += ["secure-aggregation=true"] * SECURE
     watch, log = Watch(out), root / "drill.log"
     with Processes(flower_environment(root / "flwr"), root) as processes:
 
@@ -138,6 +152,7 @@ def drill(root: Path) -> None:
         }
         run = start_run()
         watch.until(lambda: watch.result.get("round", 0) >= 2)
+        watch.until(lambda: not SECURE or has_shared_keys(kit / "sites" / "b", 3))
         time.sleep(2)
         crash(sites["b"])
         say("killed site b's node in round 3")
@@ -155,10 +170,27 @@ def drill(root: Path) -> None:
         say(f"killed the SuperLink after round {watch.result['round']}")
         say(f"the run's command ended with status {run.wait(600)}")
         say(f"the resumed run ended with status {start_run().wait(900)}")
-    check(
-        watch.result,
-        [replay(data, root / f"replay{w}", watch.result["failures"], w) for w in (False, True)],
-    )
+    failures = watch.result["failures"]
+    if SECURE:
+        check_weights(data, out, failures)
+    check(watch.result, [replay(data, root / f"replay{w}", failures, w) for w in (False, True)])
+
+
+def check_weights(data: Path, out: Path, failures: list[dict[str, Any]]) -> None:
+    """A site that is lost in a round's last exchange has its update in that round's sum."""
+    missed = {(f["round"], f["client"]) for f in failures}
+    firsts = sorted((now, site) for now, site in missed if (now - 1, site) not in missed)
+    drilled, gaps = read_arrays(out / "model.safetensors"), []
+    for place, counted in enumerate(product((False, True), repeat=len(firsts))):
+        summed = {first for first, counts in zip(firsts, counted, strict=True) if counts}
+        absent = [f for f in failures if (f["round"], f["client"]) not in summed]
+        replay(data, folder := out.with_name(f"replay{place}"), absent, worked=False)
+        plain = read_arrays(folder / "model.safetensors")
+        gaps.append(max(np.abs(plain[name] - drilled[name]).max() for name in plain))
+        say(
+            f"with {sorted(summed)} in the sums, the weights are within {gaps[-1]:.1e} of a replay's"
+        )
+    sys.exit(int(min(gaps) > TOLERANCE))
 
 
 def check(result: dict[str, Any], replays: list[dict[str, Any]]) -> None:

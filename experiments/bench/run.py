@@ -21,7 +21,17 @@ from fedcond_app.transport.threads import usable_cpus
 if TYPE_CHECKING:
     from fedcond.experiments.bench.suites import Measure
 
-SUITES = ("speed", "conditioning", "adaptive", "sweep", "scale", "memory", "partition", "table")
+SUITES = (
+    "speed",
+    "conditioning",
+    "adaptive",
+    "sweep",
+    "scale",
+    "memory",
+    "partition",
+    "table",
+    "site",
+)
 _WORKLOAD = {"dataset": "fashion-mnist", "clients": 100, "samples-per-client": 300, "rounds": 10}
 _FIXED = {
     "method": "fedavg",

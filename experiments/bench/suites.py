@@ -14,6 +14,7 @@ import numpy as np
 
 from fedcond.experiments.bench.contenders import Arena, Timing
 from fedcond.experiments.bench.in_turns import client_seconds, serving_seconds
+from fedcond.experiments.bench.site import seconds_per_message
 from fedcond.experiments.bench.tables import reading_costs
 from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.scenarios.dealing import Request
@@ -165,6 +166,11 @@ class Bench:
             name = "seconds" if unit == 1 else "GB"
             yield Measure(f"{name} to read and split a million rows", large / unit, at_most=most)
             yield Measure(f"{name} of that over 100,000 rows'", large / small, at_most=10)
+
+    def site(self) -> Iterator[Measure]:
+        with tempfile.TemporaryDirectory() as scratch:
+            seconds = seconds_per_message(Path(scratch))
+        yield Measure("CPU seconds of a deployed site for a message", seconds, at_most=1.5)
 
     def _fleet(self, clients: int, each: int, rounds: int, **more: Any) -> Settings:
         sizes = {"clients": clients, "samples_per_client": each, "test_samples_per_client": 10}

@@ -157,10 +157,7 @@ def ensemble(
 def bench(
     pairs: Pairs = None,
     *,
-    suites: Annotated[
-        str,
-        Option(help="Of speed, conditioning, adaptive, sweep, scale, memory, partition, table."),
-    ] = "",
+    suites: Annotated[str, Option(help="Separated by commas; see docs/performance.md.")] = "",
     repeats: Annotated[int, Option(min=1)] = 3,
     device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
     pfl_python: Annotated[Path | None, Option(help="The Python that has Apple's pfl.")] = None,
