@@ -25,7 +25,7 @@ docs: $(VENV)/.installed
 	$(BIN)/python scripts/api_reference.py
 
 $(BIN)/pip:
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedcond needs Python 3.11+")'
+	$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15) and "fedcond needs Python 3.11 to 3.14")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip

@@ -1,6 +1,6 @@
 """How a population's clients differ, and how much of that a statistic can see."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +11,7 @@ from sklearn.metrics import silhouette_score
 from fedcond.errors import InputError
 from fedcond.partitions.agreement import agreed_schema
 from fedcond.partitions.dataset import Array
-from fedcond.partitions.population import Population
+from fedcond.partitions.population import Population, sample_clients
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.protocols import MemoryStore
 from fedcond.strategies.core.weights import Weights, added
@@ -23,6 +23,7 @@ from fedcond_app.learning.setup import ModelSetup
 # Below this silhouette, clusters of statistics overlap too much for unseen clients to find theirs.
 _LEAST_SILHOUETTE = 0.2
 _BANDS = 10
+_MOST_CLIENTS = 500
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Inspection:
         count = len(self.distances)
         return {
             "config": self.settings.as_config(),
+            "clients_inspected": count,
             "classes": self.classes,
             "data_notes": self.population.dataset.notes,
             "scenario": self.population.facts,
@@ -85,6 +87,8 @@ def inspect(settings: Settings) -> Inspection:
     if settings.deployed:
         raise InputError("inspect reads all clients' data, so it cannot run on dataset=sites")
     settings, population = simulate(settings.anchored())
+    sample = sample_clients(population.seen, _MOST_CLIENTS, settings.seed, "inspection")
+    population = replace(population, shares=tuple(population.shares[client] for client in sample))
     clients = range(len(population.shares))
     schema = agreed_schema(population, standardize=settings.standardize)
     own = ModelSetup(settings, schema)

@@ -1,5 +1,9 @@
 """What a client says about its data before round 1, without sharing a row."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from pydantic import BaseModel
 
@@ -68,16 +72,24 @@ def summarise(samples: Samples) -> tuple[Summary, ...]:
     if samples.x.ndim > 2:
         of = _bytes if samples.x.dtype == np.uint8 else _moments
         return tuple(of(str(c), samples.x[..., c]) for c in range(samples.x.shape[-1]))
+    columns = np.ascontiguousarray(samples.x.T)
+    # For all columns at once, which serves those that have no gaps.
+    means, variances = columns.mean(axis=1, dtype=float), columns.var(axis=1, dtype=float)
     summaries = []
-    for column, values in zip(samples.columns, samples.x.T, strict=True):
-        present = values[~np.isnan(values)]
-        summary = Summary(name=column.name, count=len(present))
+    for column, values, mean, variance in zip(
+        samples.columns, columns, means, variances, strict=True
+    ):
+        present = values[~np.isnan(values)] if math.isnan(mean) else values
+        told: dict[str, Any] = {"count": len(present), "missing": len(values) - len(present)}
         if column.categories is not None:
-            met = natural_order(column.categories[int(code)] for code in np.unique(present))
-            summary = summary.model_copy(update={"categories": met})
+            told["categories"] = natural_order(
+                column.categories[int(c)] for c in np.unique(present)
+            )
+        elif present is values:
+            told |= {"mean": mean, "variance": variance}
         elif len(present):
-            summary = _moments(column.name, present)
-        summaries.append(summary.model_copy(update={"missing": len(values) - len(present)}))
+            told |= {"mean": present.mean(dtype=float), "variance": present.var(dtype=float)}
+        summaries.append(Summary(name=column.name, **told))
     return tuple(summaries)
 
 
@@ -98,3 +110,29 @@ def _dominant_class(samples: Samples) -> str | None:
         return None
     counts = np.bincount(samples.y)
     return samples.classes[counts.argmax()] if counts.max() >= _DOMINANT * len(samples) else None
+
+
+class Outlines(Sequence[Description]):
+    """A large fleet's clients by name and size alone, each made when it is first asked for."""
+
+    def __init__(self, population: Population) -> None:
+        self._shares, self._made = population.shares, dict[int, Description]()
+
+    def __len__(self) -> int:
+        return len(self._shares)
+
+    def __getitem__(self, index: Any) -> Any:
+        if index not in self._made:
+            share = self._shares[index]
+            self._made[index] = Description(
+                name=share.name,
+                cluster=share.cluster,
+                seen=share.seen,
+                train_examples=len(share.train),
+                test_examples=len(share.test),
+                fingerprint="",
+                classes=(),
+                image_shape=None,
+                summaries=(),
+            )
+        return self._made[index]

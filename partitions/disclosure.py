@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -75,7 +76,8 @@ class Screen:
             )
             return _empty(summary).model_copy(update={"left_out": column.categories != ()})
         if column.categories is None:
-            return summary if holders(train, ~np.isnan(values)) >= self.least else _empty(summary)
+            held = summary.count if train.groups is None else holders(train, ~np.isnan(values))
+            return summary if held >= self.least else _empty(summary)
         common = self._common(f"column {column.name!r}", values, column.categories, train)
         kept = tuple(name for name in summary.categories or () if name in common)
         return (summary if kept else _empty(summary)).model_copy(
@@ -95,14 +97,19 @@ class Screen:
     def _identifies(self, column: Column, values: Array) -> bool:
         if column.name.casefold() in map(str.casefold, self.declared):
             return False
-        words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", column.name).casefold().strip()
-        if _ID.search(words):
+        if _ID.search(words := _words(column.name)):
             return True
         if column.categories is None:  # a running number, of which the tests have taken some
-            distinct = len(np.unique(values)) == len(values) > 5 * self.least
-            return bool(distinct and (values % 1 == 0).all() and np.ptp(values) < 2 * len(values))
+            if len(values) <= 5 * self.least or values[0] % 1 or (values % 1 != 0).any():
+                return False
+            return bool(len(np.unique(values)) == len(values) > np.ptp(values) / 2)
         lengths = [len(name.split()) for name in column.categories]
         return bool(_PERSONAL.search(words) or np.mean(lengths) >= _WORDS_OF_FREE_TEXT)
+
+
+@lru_cache(maxsize=1024)
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).casefold().strip()
 
 
 def _empty(summary: Summary) -> Summary:

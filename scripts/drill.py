@@ -187,9 +187,7 @@ def check_weights(data: Path, out: Path, failures: list[dict[str, Any]]) -> None
         replay(data, folder := out.with_name(f"replay{place}"), absent, worked=False)
         plain = read_arrays(folder / "model.safetensors")
         gaps.append(max(np.abs(plain[name] - drilled[name]).max() for name in plain))
-        say(
-            f"with {sorted(summed)} in the sums, the weights are within {gaps[-1]:.1e} of a replay's"
-        )
+        say(f"a replay with {sorted(summed)} in the sums is within {gaps[-1]:.1e}")
     sys.exit(int(min(gaps) > TOLERANCE))
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 import time
@@ -38,11 +39,17 @@ class Timing:
     accuracy: float | None = None
     last_round_seconds: float | None = None
     resident_bytes: dict[int, int] = field(default_factory=dict)  # the most seen, by round
+    peak_bytes: int = 0
 
 
 class Arena:
-    def __init__(self, scratch: Path, pfl_python: Path | None) -> None:
-        self._scratch, self._pfl_python = scratch, pfl_python
+    """`pfl_python` and `earlier_python` are environments with pfl, and with an earlier fedcond."""
+
+    def __init__(
+        self, scratch: Path, pfl_python: Path | None, earlier_python: Path | None = None
+    ) -> None:
+        self.scratch, self._pfl_python, self.earlier_python = scratch, pfl_python, earlier_python
+        self._workloads: dict[Settings, Path] = {}
 
     def ours(self, settings: Settings, _: int = 0, *, watch_memory: bool = False) -> Timing:
         out = self._new_folder()
@@ -50,7 +57,17 @@ class Arena:
         timing = self._time(
             [*_FEDCOND, "run", *pairs, "--out", out], {}, out if watch_memory else None
         )
-        return self._with_result(timing, out)
+        self._with_result(timing, out)
+        shutil.rmtree(out)
+        return timing
+
+    def earlier(self, settings: Settings, workers: int) -> Timing:
+        assert self.earlier_python is not None
+        pairs = [f"{key}={value}" for key, value in settings.changed().items()]
+        options = ["--workers", str(workers), "--out", str(out := self._new_folder())]
+        timing = self._time([self.earlier_python, "-m", "fedcond", "run", *pairs, *options], {})
+        timing.accuracy = read_json(out / "result.json")["summary"]["accuracy"]
+        return timing
 
     def ours_on_flower(self, settings: Settings, cpus: int) -> Timing:
         out = self._new_folder()
@@ -106,7 +123,7 @@ class Arena:
         watched: Path | None = None,
     ) -> Timing:
         with Processes(
-            private_environment(self._scratch) | dict(variables), self._scratch
+            private_environment(self.scratch) | dict(variables), self.scratch
         ) as processes:
             return self._follow(processes, command, watched)
 
@@ -120,6 +137,9 @@ class Arena:
             result = watched / "result.json"
             done = read_json(result).get("round", -1) if result.exists() else 0
             resident = psutil.Process(child.pid).memory_info().rss
+            # Linux also knows the peak between two looks.
+            peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+            timing.peak_bytes = 1024 * int(peak[1]) if peak else timing.peak_bytes
             timing.resident_bytes[done] = max(timing.resident_bytes.get(done, 0), resident)
             time.sleep(0.02)
         child.wait()
@@ -137,22 +157,26 @@ class Arena:
     def _with_result(timing: Timing, out: Path) -> Timing:
         timing.accuracy = read_json(out / "result.json")["summary"]["accuracy"]
         checkpoints = Checkpoints(out / "checkpoints")
-        last, before = (checkpoints.load(done).progress.seconds for done in checkpoints.rounds())
-        timing.last_round_seconds = last - before
+        if timing.peak_bytes == 0:  # or the checkpoints may be too large to read for this
+            last, before = (checkpoints.load(n).progress.seconds for n in checkpoints.rounds())
+            timing.last_round_seconds = last - before
         return timing
 
     def workload(self, settings: Settings) -> Path:
         """Write the very samples, scaling and start that fedcond uses, for the peers to read."""
-        folder, (_, population) = self._new_folder(), simulate(settings)
+        if settings in self._workloads:
+            return self._workloads[settings]
+        folder = self._workloads[settings] = self._new_folder()
+        _, population = simulate(settings)
         clients = range(len(population.shares))
         schema = agreed_schema(population, standardize=settings.standardize)
         for part, samples in (("train", population.train), ("test", population.test)):
             for name in "xy":
                 np.save(folder / f"{name}_{part}", [getattr(samples(c), name) for c in clients])
         start = dict(ModelSetup(settings, schema, "cpu").start)
-        # Our model flattens channels last, and theirs first.
-        by_channel = start["hidden.weight"].reshape(128, -1, len(start["conv2.bias"]))
-        start["hidden.weight"] = by_channel.swapaxes(1, 2).reshape(128, -1)
+        if "conv2.bias" in start:  # Our model flattens channels last, and theirs first.
+            by_channel = start["hidden.weight"].reshape(128, -1, len(start["conv2.bias"]))
+            start["hidden.weight"] = by_channel.swapaxes(1, 2).reshape(128, -1)
         np.savez(folder / "start.npz", allow_pickle=False, **start)
         scaling: dict[str, Any] = {
             n: [getattr(f, n) for f in schema.features] for n in ("mean", "scale")
@@ -161,4 +185,4 @@ class Arena:
         return folder
 
     def _new_folder(self) -> Path:
-        return Path(tempfile.mkdtemp(dir=self._scratch))
+        return Path(tempfile.mkdtemp(dir=self.scratch))

@@ -19,18 +19,11 @@ from fedcond_app.storage.run_folder import require_free
 from fedcond_app.transport.threads import usable_cpus
 
 if TYPE_CHECKING:
-    from fedcond.experiments.bench.suites import Measure
+    from fedcond.experiments.bench.turns import Measure
 
 SUITES = (
-    "speed",
-    "conditioning",
-    "adaptive",
-    "sweep",
-    "scale",
-    "memory",
-    "partition",
-    "table",
-    "site",
+    *("speed", "flower", "conditioning", "adaptive", "sweep", "scale", "memory", "partition"),
+    *("table", "site", "cohort", "fleet", "copies"),
 )
 _WORKLOAD = {"dataset": "fashion-mnist", "clients": 100, "samples-per-client": 300, "rounds": 10}
 _FIXED = {
@@ -40,9 +33,13 @@ _FIXED = {
     "unseen-clients": 0,
     "others-samples": 0,
 }
+# pfl's CIFAR-10 benchmark, for so few of its 1,500 rounds that the suite ends in ten minutes.
+_GPU_WORKLOAD = {"dataset": "cifar10", "clients": 1000, "samples-per-client": 50, "rounds": 100}
+_GPU_WORKLOAD |= {"model": "cnn-pfl", "batch-size": 10, "lr": 0.1, "momentum": 0}
+_GPU_WORKLOAD |= {"fraction-train": 0.05, "test-samples-per-client": 10, "checkpoint-every": 0}
 _TRAINING = ("local-epochs", "batch-size", "lr", "momentum")
 # What the peers can follow.
-_FREE = (*_WORKLOAD, *_TRAINING, "data-dir", "seed", "device", "out")
+_FREE = (*_WORKLOAD, *_TRAINING, "data-dir", "seed", "device", "out", "fraction-train")
 
 
 def run_bench(
@@ -51,12 +48,19 @@ def run_bench(
     repeats: int,
     pfl: Path | None,
     say: Callable[[str], None],
+    earlier: Path | None = None,
+    peer_repeats: int = 0,
 ) -> tuple[list["Measure"], Path]:
     names = names or SUITES
-    for asked, known in ((values, _FREE), (names, SUITES)):
+    for asked, known in ((values, _FREE), (names, (*SUITES, "gpu"))):
         if odd := [name for name in asked if name not in known]:
             raise InputError(f"bench does not take {odd[0]!r}; {suggestion(odd[0], known)}")
-    given = check_settings({**_WORKLOAD, **_FIXED, **values}).anchored()
+    if (on_gpu := "gpu" in names) and len(names) > 1:
+        raise InputError("the gpu suite has a workload of its own, so it runs alone")
+    if "fraction-train" in values and not on_gpu:
+        raise InputError("of bench's suites, only gpu takes fraction-train")
+    own = _GPU_WORKLOAD | {"device": "cuda"} if on_gpu else {"device": "cpu"}
+    given = check_settings({**_WORKLOAD, **_FIXED, **own, **values}).anchored()
     if not given.samples_per_client:
         raise InputError("bench gives all clients one size, so samples-per-client cannot be 0")
     require_free(folder := out_path(given.out))
@@ -74,14 +78,14 @@ def run_bench(
     settings = given.replacing(
         out="", eval_every=given.rounds, device=device_for(given.device).type
     )
-    if "speed" in names and not with_pfl:
+    if {"speed", "cohort", "gpu"} & set(names) and not with_pfl:
         say("pfl is left out: install it, or name its environment in --pfl-python")
     machine = {"platform": platform.platform(), "cpus": usable_cpus(), "load": os.getloadavg()[0]}
     record = {"config": settings.as_config(), "machine": machine, "versions": versions()}
     measures = []
     with tempfile.TemporaryDirectory(dir=scratch_root()) as scratch:
-        arena = Arena(Path(scratch), pfl.absolute() if pfl else None)
-        bench = Bench(arena, settings, repeats, with_pfl, say)
+        arena = Arena(Path(scratch), pfl and pfl.absolute(), earlier and earlier.absolute())
+        bench = Bench(arena, settings, repeats, with_pfl, say, peer_repeats)
         for name in names:
             measures += getattr(bench, name)()
             found = [vars(measure) | {"met": measure.met} for measure in measures]

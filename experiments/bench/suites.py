@@ -3,8 +3,8 @@
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -12,69 +12,51 @@ from typing import Any
 
 import numpy as np
 
-from fedcond.experiments.bench.contenders import Arena, Timing
+from fedcond.experiments.bench.contenders import Timing
 from fedcond.experiments.bench.in_turns import client_seconds, serving_seconds
+from fedcond.experiments.bench.many_clients import ManyClients
 from fedcond.experiments.bench.site import seconds_per_message
 from fedcond.experiments.bench.tables import reading_costs
+from fedcond.experiments.bench.turns import Contender, Measure
 from fedcond.partitions.dataset import Dataset
 from fedcond.partitions.scenarios.dealing import Request
 from fedcond_app.config import plugins
 from fedcond_app.config.settings import Settings
-from fedcond_app.transport.threads import usable_cpus
 
-Contender = Callable[[Settings, int], Timing]
 _SWEEP_TRIALS = 24
 _CONDITIONAL = ("conditional", "conditional-sketch")
 
 
-@dataclass(frozen=True)
-class Measure:
-    name: str
-    value: float
-    at_least: float | None = None
-    at_most: float | None = None
-
-    @property
-    def met(self) -> bool:
-        return (self.at_least or 0) <= self.value <= (self.at_most or np.inf)
-
-
-@dataclass
-class Bench:
-    arena: Arena
-    settings: Settings
-    repeats: int
-    with_pfl: bool
-    say: Callable[[str], None]
-    timings: dict[str, Any] = field(default_factory=dict)
-
+class Bench(ManyClients):
     def speed(self) -> Iterator[Measure]:
         arena, settings = self.arena, self.settings
         tunable: dict[str, Contender] = {"stock Flower": arena.stock_flower}
-        tunable |= {"fedcond under flwr run": arena.ours_on_flower}
         tunable |= {"pfl": arena.pfl} if self.with_pfl else {}
         runs: dict[str, Callable[[], Timing]] = {
-            name: partial(run, settings, self._best_cpus(name, run))
+            name: partial(run, settings, self._best_cpus(name, run, settings))
             for name, run in tunable.items()
         }
-        runs |= {
-            "fedcond run": partial(arena.ours, settings),
-            "the limit": partial(arena.bare_loop, settings),
+        runs["fedcond run"] = partial(arena.ours, settings)
+        self._medians(runs | {"the limit": partial(arena.bare_loop, settings)})
+        for name, target in {"stock Flower": 2.5, "pfl": 1.3, "the limit": 0.9}.items():
+            if name in self.timings:
+                title = f"fedcond run against {name}"
+                yield self._ratio(title, name, "fedcond run", at_least=target)
+
+    def flower(self) -> Iterator[Measure]:
+        arena, settings = self.arena, self.settings
+        runs: dict[str, Contender] = {
+            "a stock flwr run": arena.stock_flower,
+            "our flwr run": arena.ours_on_flower,
         }
-        runs |= {
-            method: partial(arena.ours, settings.replacing(method=method))
-            for method in _CONDITIONAL
-        }
-        took = self._medians(runs)
-        ours = took["fedcond run"]
-        yield Measure("fedcond run against stock Flower", took["stock Flower"] / ours, 2.5)
-        on_flower = took["stock Flower"] / took["fedcond under flwr run"]
-        yield Measure("fedcond under flwr run against stock Flower", on_flower, 1.8)
-        if self.with_pfl:
-            yield Measure("fedcond run against pfl", took["pfl"] / ours, 1.3)
-        yield Measure("fedcond run against the limit", took["the limit"] / ours, 0.85)
-        for method in _CONDITIONAL:
-            yield Measure(f"time of {method} over fedavg's", took[method] / ours, at_most=1.05)
+        best = {name: self._best_cpus(name, run, settings) for name, run in runs.items()}
+        self._medians({name: partial(run, settings, best[name]) for name, run in runs.items()})
+        yield self._ratio(
+            "fedcond under flwr run against stock Flower",
+            "a stock flwr run",
+            "our flwr run",
+            at_least=1.8,
+        )
 
     def conditioning(self) -> Iterator[Measure]:
         """Whole processes on a shared machine vary by more than the 5% that is in question."""
@@ -183,31 +165,6 @@ class Bench:
             timing,
         )
         return timing.resident_bytes
-
-    def _best_cpus(self, name: str, run: Contender, settings: Settings | None = None) -> int:
-        """Find the best number of CPUs for each worker, on a fifth of the rounds."""
-        rounds = max(1, self.settings.rounds // 5)
-        pilot = settings or self.settings.replacing(rounds=rounds, eval_every=rounds)
-        choices = {min(cpus, usable_cpus()) for cpus in (1, 2, 4)}
-        took = {
-            c: self._note(f"pilot: {name}, {c} CPU(s) a worker", run(pilot, c))
-            for c in sorted(choices)
-        }
-        return min(took, key=took.__getitem__)
-
-    def _medians(self, runs: Mapping[str, Callable[[], Timing]]) -> dict[str, float]:
-        """Take turns, so that a slow spell of the machine falls on all alike."""
-        turns = [
-            {name: self._note(name, run()) for name, run in runs.items()}
-            for _ in range(self.repeats)
-        ]
-        return {name: median(turn[name] for turn in turns) for name in runs}
-
-    def _note(self, name: str, timing: Timing) -> float:
-        self.timings.setdefault(name, []).append(vars(timing))
-        accuracy = "" if timing.accuracy is None else f", accuracy {timing.accuracy:.3f}"
-        self.say(f"{name}: {timing.seconds:.1f} s{accuracy}")
-        return timing.seconds
 
 
 def _partition_costs(size: int) -> dict[str, tuple[float, int]]:

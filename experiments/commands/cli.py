@@ -38,6 +38,9 @@ app = typer.Typer(
 )
 
 NodeCount = Annotated[int | None, Option(min=1, help="Simulated nodes of the flwr engine.")]
+NodeGpus = Annotated[
+    float | None, Option(min=0, help="Fractions share a GPU. By default the nodes share all.")
+]
 
 
 @app.command()
@@ -51,7 +54,7 @@ def run(
     resume: Resume = False,
     nodes: NodeCount = None,
     cpus_per_node: Annotated[int | None, Option(min=1, help="For the flwr engine.")] = None,
-    gpus_per_node: Annotated[float, Option(min=0, help="Fractions share a GPU.")] = 0,
+    gpus_per_node: NodeGpus = None,
 ) -> None:
     """Train one method."""
     from fedcond.experiments.commands.run import run_command
@@ -75,12 +78,16 @@ def compare(
     engine: EngineOption = Engine.INPROCESS,
     workers: Workers = None,
     resume: Resume = False,
+    gpus_per_node: NodeGpus = None,
 ) -> None:
     """Train several methods on the same data, starts, budget and server optimiser."""
     from fedcond.experiments.commands.compare import compare_command
 
     values = gather(pairs, config, out=out, resume=resume)
-    raise typer.Exit(compare_command(values, methods, seeds, launcher_for(engine, workers)))
+    if engine is Engine.INPROCESS and gpus_per_node:
+        raise InputError("--gpus-per-node needs --engine flwr; in process, device picks the GPU")
+    launcher = launcher_for(engine, workers, gpus=gpus_per_node)
+    raise typer.Exit(compare_command(values, methods, seeds, launcher))
 
 
 @app.command()
@@ -159,19 +166,26 @@ def bench(
     *,
     suites: Annotated[str, Option(help="Separated by commas; see docs/performance.md.")] = "",
     repeats: Annotated[int, Option(min=1)] = 3,
-    device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
+    peer_repeats: Annotated[int, Option(min=0, help="Fewer turns for stock Flower and pfl.")] = 0,
+    device: Annotated[str, Option(help="cpu, or cuda, which the gpu suite takes by default.")] = "",
+    earlier_python: Annotated[Path | None, Option(help="One with an earlier fedcond.")] = None,
     pfl_python: Annotated[Path | None, Option(help="The Python that has Apple's pfl.")] = None,
     out: Out = None,
 ) -> None:
     """Time fedcond beside stock Flower, pfl and a bare PyTorch loop."""
     from fedcond.experiments.bench.run import run_bench
 
-    values = {"device": device} | gather(pairs, None, out=out)
+    values = ({"device": device} if device else {}) | gather(pairs, None, out=out)
     names = read_list(suites, "--suites")
-    measures, record = run_bench(values, names, repeats, pfl_python, typer.echo)
+    measures, record = run_bench(
+        values, names, repeats, pfl_python, typer.echo, earlier_python, peer_repeats
+    )
     for one in measures:
-        target = f"at least {one.at_least}" if one.at_least else f"at most {one.at_most}"
-        typer.echo(f"{one.value:6.2f}  {one.name} ({target}: {'met' if one.met else 'MISSED'})")
+        remarks = ["{:.3g} to {:.3g} by turn".format(*one.spread)] if one.spread else []
+        if one.at_least or one.at_most:
+            target = f"at least {one.at_least}" if one.at_least else f"at most {one.at_most}"
+            remarks.append(f"{target}: {'met' if one.met else 'MISSED'}")
+        typer.echo(f"{one.value:8.3g}  {one.name} ({'; '.join(remarks)})")
     typer.echo(f"Every timing is in {record}")
 
 
@@ -206,6 +220,7 @@ def main() -> None:
     os.environ.update(QUIET)
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
+    gc.set_threshold(20_000)  # Imports and messages make many objects, and little garbage.
     atexit.register(gc.freeze)  # Collecting torch's objects on the way out takes half a second.
     logging.getLogger("fedcond").addFilter(_once(set()))
     try:

@@ -29,6 +29,8 @@ def _findings(inspection: Inspection, summary: Mapping[str, Any]) -> list[str]:
         f"clients of {span} samples, in {population.clusters} cluster(s).",
         f"Mean Jensen-Shannon distance between label shares: {summary['mean_label_distance']:.2f}.",
     ]
+    if len(sizes) < settings.clients + settings.named_unseen:
+        lines.append(f"These sizes, and all figures and tables, are of a sample of {len(sizes)}.")
     if target := inspection.schema.target:
         means = [population.dataset.y[share.train].mean() for share in population.shares]
         lines.append(

@@ -16,6 +16,7 @@ from fedcond_app.config.check import whole_settings
 from fedcond_app.config.settings import Settings
 from fedcond_app.launch.launchers import Launcher, launcher_for
 from fedcond_app.launch.offline import private_environment, scratch_root
+from fedcond_app.launch.simulation import gpu_share
 from fedcond_app.server.observers import Observer
 
 Outcome = dict[str, bytes] | str  # a trial's files, or why it failed
@@ -31,7 +32,7 @@ def run_on_ray(
         _require_room(ray.nodes(), resources)
         task = ray.remote(
             num_cpus=resources.cpus,
-            num_gpus=resources.gpus,
+            num_gpus=_gpus(ray.nodes(), trials, resources),
             max_retries=_RETRIES_AFTER_A_LOST_WORKER,
         )(run_trial)
         launcher = launcher_for("inprocess", resources.cpus)
@@ -81,10 +82,19 @@ def _connected(address: str | None, cpus: int | None) -> Iterator[Any]:
             ray.shutdown()
 
 
+def _gpus(nodes: list[dict[str, Any]], trials: Sequence[Trial], resources: Resources) -> float:
+    """Ray hides its GPUs from a task that asks for none."""
+    if resources.gpus is not None or all(t.settings.get("device") == "cpu" for t in trials):
+        return resources.gpus or 0.0
+    offers = (node["Resources"] for node in nodes if node["Alive"] and "GPU" in node["Resources"])
+    each = (gpu_share(own["GPU"], int(own.get("CPU", 0)) // resources.cpus or 1) for own in offers)
+    return min(each, default=0.0)
+
+
 def _require_room(nodes: list[dict[str, Any]], resources: Resources) -> None:
     """Ray would wait for ever for a node that is large enough."""
     offers = [node["Resources"] for node in nodes if node["Alive"]]
-    for name, wanted in (("CPU", resources.cpus), ("GPU", resources.gpus)):
+    for name, wanted in (("CPU", resources.cpus), ("GPU", resources.gpus or 0)):
         most = max((offer.get(name, 0) for offer in offers), default=0)
         if most < wanted:
             raise InputError(

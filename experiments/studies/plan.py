@@ -38,7 +38,7 @@ class Resources(BaseModel, extra="forbid"):
     """What each trial takes from Ray."""
 
     cpus: Annotated[int, Field(ge=1)] = 1
-    gpus: Annotated[float, Field(ge=0)] = 0
+    gpus: Annotated[float, Field(ge=0)] | None = None  # None: the trials share what there is
 
 
 class Case(BaseModel, extra="allow"):

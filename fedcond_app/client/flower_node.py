@@ -90,4 +90,5 @@ def _answerer(site: Site, context: Context, token: str) -> Callable[[ClientMessa
     engine = AtSite(
         context.state, (policy.dp_epsilon, policy.dp_delta) if policy.dp_epsilon else None
     )
-    return Host(engine, settings, population, RunFolder(site.state / token)).handle
+    host = Host(engine, settings, population, RunFolder(site.state / token))
+    return lambda sent: host.handle([sent])[0]

@@ -7,12 +7,14 @@ from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING
 
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from fedcond.errors import PrivateError, one_line
 from fedcond.partitions.population import Population
 from fedcond.strategies.core.foreign import BUFFERS
+from fedcond.strategies.core.together import take_turns
+from fedcond.strategies.core.weights import to_record
 from fedcond_app.client.engine import ClientEngine
 from fedcond_app.client.ensemble import EnsembleRunner
 from fedcond_app.client.state import ClientState
@@ -21,8 +23,11 @@ from fedcond_app.config.plugins import BUILT_IN
 from fedcond_app.config.settings import RunSettings, Settings
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.transport.messages import (
+    ASIDE,
     CHECK,
     DESCRIBE,
+    DEVICE,
+    KEPT,
     REWIND,
     ClientMessage,
     RoundContext,
@@ -49,21 +54,28 @@ class Host:
     ) -> None:
         self._engine, self._settings, self._config = engine, settings, settings.as_config()
         self._mods = [*mods, *settings.loaded_mods()]
-        places = range(len(population.shares))
-        self._clients = [ClientState(engine, population, place, folder) for place in places]
+        self._population, self._folder = population, folder
+        self._clients: dict[int, ClientState] = {}
         self._cancelled = threading.Event()
         self._lock = threading.Lock()
         self._runners: dict[str | None, EnsembleRunner | NetworkRunner] = {}
 
-    def handle(self, sent: ClientMessage) -> Message:
-        """Return the client's reply, or its error as a reply."""
+    def handle(self, cohort: Sequence[ClientMessage]) -> list[Message]:
+        """Return each client's reply, or its error as a reply."""
+        if cohort[0].cohort is None or not self._engine.shares_disk:
+            return list(map(self._reply, cohort))
+        return take_turns([partial(self._reply, sent) for sent in cohort])
+
+    def _reply(self, sent: ClientMessage) -> Message:
         call: ClientAppCallable = partial(self._answer, sent.context)
         for mod in reversed(self._mods):
             call = partial(_through, mod, call)
         try:
+            if sent.message.metadata.message_type == DEVICE and self._engine.shares_disk:
+                return Message(text_record(device=self._device()), reply_to=sent.message)
             with self._engine.mod_state(node := sent.client) as state:
                 context = Context(0, node, {"partition-id": node}, state, dict(self._config))
-                return call(sent.message, context)
+                return self._with_aside(sent, call(sent.message, context))
         except Exception as error:
             _LOG.debug("client %s failed", sent.client, exc_info=True)
             if isinstance(error, PrivateError) and not self._engine.shares_data:
@@ -74,8 +86,31 @@ class Host:
     def cancel(self) -> None:
         self._cancelled.set()
 
+    def _client(self, node: int) -> ClientState:
+        if (place := self._engine.place(node)) not in self._clients:
+            self._clients[place] = ClientState(self._engine, self._population, place, self._folder)
+        return self._clients[place]
+
+    def _device(self) -> str:
+        from fedcond_app.learning.machine import device_for
+
+        return device_for(self._config["device"]).type
+
+    def _with_aside(self, sent: ClientMessage, reply: Message) -> Message:
+        client = self._client(sent.client)
+        news = {
+            "has-files": client.has_files and not sent.context.took_part,
+            "trained-alone": client.trained_alone,
+            "kept": bool(kept := client.kept),
+        }
+        client.kept = {}
+        if self._engine.shares_disk and any(news.values()) and not reply.has_error():
+            aside = ConfigRecord({name: True for name, holds in news.items() if holds})
+            reply.content = RecordDict({**reply.content, ASIDE: aside, KEPT: to_record(kept)})
+        return reply
+
     def _answer(self, round_context: RoundContext, message: Message, context: Context) -> Message:
-        client = self._clients[self._engine.place(context.node_id)]
+        client = self._client(context.node_id)
         kind = message.metadata.message_type
         if kind == DESCRIBE:
             description, withheld = client.describe(self._settings)
@@ -128,7 +163,8 @@ def _through(mod: Mod, call: ClientAppCallable, message: Message, context: Conte
 
 
 def _asks_for_clipping(message: Message) -> bool:
-    return any("clipping_norm" in config for config in message.content.config_records.values())
+    records = message.content.values()
+    return any("clipping_norm" in own and isinstance(own, ConfigRecord) for own in records)
 
 
 def _clipped(message: Message, context: Context, answer: Callable[[Message], Message]) -> Message:

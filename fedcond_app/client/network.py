@@ -1,24 +1,32 @@
 """What a client does with a network: train it, or make it its own and score it."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from flwr.app import Message, MessageType, MetricRecord, RecordDict
-from torch import nn
 
 from fedcond.partitions.dataset import Array
 from fedcond.partitions.population import Population
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.method import Client
-from fedcond.strategies.core.weights import Weights, digest, from_record, to_record, unpack
+from fedcond.strategies.core.weights import (
+    Weights,
+    array_records,
+    digest,
+    from_record,
+    to_record,
+    unpack,
+)
 from fedcond_app.client.budget import Budget
 from fedcond_app.client.state import ClientState
 from fedcond_app.client.training_data import TrainingData
 from fedcond_app.config.settings import Settings
-from fedcond_app.learning.decisions import decide, misses
+from fedcond_app.learning.decisions import decide, misses, own_threshold
 from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.machine import keep_freed_memory
 from fedcond_app.learning.measures import sums_of
@@ -31,6 +39,9 @@ from fedcond_app.storage.store import DiskStore
 from fedcond_app.transport.messages import STATISTIC, SURVEY, RoundContext, text_record
 
 _MOST_OTHERS = 25
+_MOST_HELD_BYTES = 2**30  # past that, a client's data is prepared anew for each message
+
+Predict = Callable[[torch.Tensor], Array]
 
 
 class NetworkRunner:
@@ -39,10 +50,13 @@ class NetworkRunner:
         self._settings, self._cancelled = settings, cancelled
         self._setup = ModelSetup(settings, schema)
         self._data: dict[int, tuple[int, TrainingData]] = {}  # by client, with its task
+        self._statistics: dict[tuple[int, int], Array | None] = {}
+        self._held_bytes = 0
         self._probe: tuple[torch.Tensor, Array, Array] | None = None
 
     def answer(self, state: ClientState, context: RoundContext, message: Message) -> Message:
-        torch.set_num_threads(1)  # for this thread
+        if torch.get_num_threads() > 1:
+            torch.set_num_threads(1)  # for this thread
         kind, now = message.metadata.message_type, context.round
         data = self._training_data(state, self._settings.task_of(now))
         if kind == STATISTIC:
@@ -57,10 +71,15 @@ class NetworkRunner:
         if kind == SURVEY:
             answer = self._survey(client, learner, data, unpack(message.content))
             return Message(RecordDict({"arrays": to_record(answer)}), reply_to=message)
-        if training:
-            return Message(_train(client, store, message.content), reply_to=message)
-        content = self._evaluate(client, learner, state, context, message.content)
-        return Message(content, reply_to=message)
+        try:
+            if training:
+                return Message(_train(client, store, message.content), reply_to=message)
+            content = self._evaluate(client, learner, state, data, context, message.content)
+            return Message(content, reply_to=message)
+        finally:
+            state.trained_alone = learner.effort.alone
+            if store.has_written or self._settings.private:
+                state.claim_folder()
 
     def _statistic(self, data: TrainingData) -> RecordDict:
         statistic, shown = self._setup.statistic, bool(len(data.open_rows))
@@ -93,22 +112,23 @@ class NetworkRunner:
         client: Client,
         learner: TorchLearner,
         state: ClientState,
+        data: TrainingData,
         context: RoundContext,
         served: RecordDict,
     ) -> RecordDict:
-        setup, task, now = self._setup, self._setup.task, context.round
-        data = self._training_data(state, self._settings.task_of(now))
+        setup, task = self._setup, self._setup.task
         weights = client.personalise(served)
-        model = setup.predictor(learner.model, weights)
+        predict = partial(setup.predict, learner, weights)
         x, y = data.tests(state, setup)
-        predictions, labels = setup.predict(model, tests := setup.encode(x)), task.labels(y)
-        if (threshold := setup.threshold(model, data.validation)) is not None:
+        predictions, labels = predict(tests := setup.encode(x)), task.labels(y)
+        scored = data.validation and (predict(setup.encode(data.validation[0])), data.validation[1])
+        if (threshold := own_threshold(self._settings, setup.schema, scored)) is not None:
             client.facts["threshold"] = threshold
         decisions = decide(predictions, setup.schema.positive, threshold)
         content = RecordDict()
         if context.last:
-            client.facts |= self._score_on_others(model, state)
-            state.keep_misses(misses(predictions, labels))
+            client.facts |= self._score_on_others(predict, state)
+            state.keep(misses(predictions, labels), data.statistic)
             if client.personal or not state.engine.shares_disk:
                 content = text_record(model_sha256=self._keep(weights, threshold, state, context))
             few = len(y) < self._settings.least_count and not state.engine.shares_data
@@ -117,7 +137,7 @@ class NetworkRunner:
                     tally(predictions, y, decisions, setup.schema.positive)
                 )
             if not context.trains and (blind := setup.unlabelled(data.x, served, context.agreed)):
-                guessed = setup.predict(setup.predictor(learner.model, blind), tests)
+                guessed = setup.predict(learner, blind, tests)
                 client.facts[f"unlabelled_{task.headline}"] = task.score(guessed, y)
         sums = sums_of(predictions, labels, task.labels(data.y), decisions)
         if self._settings.private:
@@ -132,10 +152,15 @@ class NetworkRunner:
         return content
 
     def _training_data(self, state: ClientState, task: int) -> TrainingData:
-        held = self._data.get(state.index)
-        if held is None or held[0] != task:
-            held = self._data[state.index] = task, TrainingData.of(state, self._setup, task)
-        return held[1]
+        if (held := self._data.get(state.index)) and held[0] == task:
+            return held[1]
+        data = TrainingData.of(state, self._setup, task, self._statistics.get((state.index, task)))
+        if held or self._held_bytes < _MOST_HELD_BYTES:
+            self._held_bytes += data.nbytes - (held[1].nbytes if held else 0)
+            self._data[state.index] = task, data
+        else:
+            self._statistics[state.index, task] = data.statistic
+        return data
 
     def _learner(
         self,
@@ -153,8 +178,9 @@ class NetworkRunner:
 
         return self._setup.learner(
             data.x,
-            data.y,
+            data.labels,
             vector,
+            data.encoded,
             groups=data.groups,
             order=data.order,
             server_round=context.round,
@@ -167,12 +193,12 @@ class NetworkRunner:
             cancelled=self._cancelled,
         )
 
-    def _score_on_others(self, model: nn.Module, state: ClientState) -> dict[str, float]:
+    def _score_on_others(self, predict: Predict, state: ClientState) -> dict[str, float]:
         """Score a training client's model on other clients' tests, which only a simulation can."""
         if not (state.engine.shares_data and self._settings.others_samples and state.share.seen):
             return {}
         x, y, owners = self._probe = self._probe or self._draw_probe(state.population)
-        task, outputs = self._setup.task, self._setup.predict(model, x)
+        task, outputs = self._setup.task, predict(x)
         parts = [owners == owner for owner in np.unique(owners) if owner != state.index]
         each = [task.score(outputs[rows], y[rows]) for rows in parts]
         return {f"others_{task.headline}": float(np.mean(each))} if each else {}
@@ -180,8 +206,7 @@ class NetworkRunner:
     def _draw_probe(self, population: Population) -> tuple[torch.Tensor, Array, Array]:
         """A few test samples from each of a few training clients, with their labels and owners."""
         schema, rng = self._setup.schema, generator(self._settings.seed, "others")
-        seen = [index for index, share in enumerate(population.shares) if share.seen]
-        owners = sorted(rng.permutation(seen)[:_MOST_OTHERS].tolist())
+        owners = sorted(rng.permutation(np.flatnonzero(population.seen))[:_MOST_OTHERS].tolist())
         each = max(1, self._settings.others_samples // len(owners))
         parts = [
             population.view(o, rng.permutation(population.shares[o].test)[:each]) for o in owners
@@ -223,8 +248,10 @@ def _train(client: Client, store: DiskStore, content: RecordDict) -> RecordDict:
     sound = False
     try:
         reply = client.train(content)
-        sent = [a for record in reply.array_records.values() for a in from_record(record).values()]
-        sound = all(np.isfinite(array).all() for array in sent if array.dtype.kind == "f")
+        sent = (a for record in array_records(reply).values() for a in from_record(record).values())
+        sound = not store.has_written or all(
+            a.dtype.kind != "f" or np.isfinite(a).all() for a in sent
+        )
         return reply
     finally:
         if not sound:

@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class ClientState:
         self.index, self.share = index, population.shares[index]
         self.durable = not engine.shares_disk
         self._checked = False
+        self.trained_alone = self.has_files = False
+        self.kept: Weights = {}
 
     def describe(self, settings: RunSettings) -> tuple[Description, list[str]]:
         """Return what the client tells the server, and what a real site withholds from that."""
@@ -61,7 +64,9 @@ class ClientState:
 
     def open_rows(self, samples: Samples, settings: RunSettings) -> Array:
         """Return the rows that may show in what this client sends in the clear."""
-        return common_rows(samples, 1 if self.engine.shares_data else settings.least_count)
+        if self.engine.shares_data:
+            return np.arange(len(samples))
+        return common_rows(samples, settings.least_count)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -80,8 +85,19 @@ class ClientState:
         """Keep how far off the final model is on the tests, for its sets and intervals."""
         write_arrays(self.folder.calibration(self.index), misses, durable=self.durable)
 
+    def keep(self, misses: Weights, statistic: Array | None) -> None:
+        """Keep what serving needs. A simulation's server does so for all, in one file."""
+        if self.engine.shares_disk:
+            self.kept = misses if statistic is None else misses | {"statistic": statistic}
+        else:
+            self.keep_misses(misses)
+
+    @cached_property
+    def _states(self) -> Path:
+        return self.folder.client(self.index) / "state"
+
     def store(self, prefix: str = "") -> DiskStore:
-        return DiskStore(self.folder.client(self.index) / "state", prefix, durable=self.durable)
+        return DiskStore(self._states, prefix, durable=self.durable)
 
     def rewind(self, completed: int) -> str:
         """Return the state to the end of a round, or else say what is damaged."""
@@ -93,15 +109,22 @@ class ClientState:
 
     def check_identity(self, context: RoundContext) -> None:
         """Tie the folder to this data, so that a restarted node is the same client or says not."""
-        if self._checked:
+        if self._checked or (self.engine.shares_disk and not context.took_part):
             return
-        file = self.folder.client(self.index) / "client.json"
-        if file.exists():
-            if read_json(file)["fingerprint"] != self.fingerprint:
-                raise InputError("its data has changed since this run began")
-        elif context.took_part:
-            raise InputError("its state folder has lost the files of this run")
-        else:
+        if not (file := self.folder.client(self.index) / "client.json").exists():
+            if context.took_part:
+                raise InputError("its state folder has lost the files of this run")
+            self.claim_folder()
+        elif read_json(file)["fingerprint"] != self.fingerprint:
+            raise InputError("its data has changed since this run began")
+        self._checked = True
+
+    def claim_folder(self) -> None:
+        """A simulated client does so only once it has state to lose."""
+        if (
+            not self.has_files
+            and not (file := self.folder.client(self.index) / "client.json").exists()
+        ):
             identity = {"name": self.share.name, "fingerprint": self.fingerprint}
             write_json(file, identity, durable=self.durable)
-        self._checked = True
+        self.has_files = True

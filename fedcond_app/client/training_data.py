@@ -14,13 +14,20 @@ from fedcond_app.client.state import ClientState
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.storage.files import DamagedError, read_arrays, write_arrays
 
+_OVERHEAD_BYTES = 4096
+
 
 @dataclass(frozen=True)
 class TrainingData:
-    """What is at hand during one of the run's `tasks`, in the agreed form and on the device."""
+    """What is at hand during one of the run's `tasks`, in the agreed form.
+
+    It stays in main memory, so that a GPU holds only the data of the clients at work.
+    """
 
     x: torch.Tensor
     y: Array
+    labels: torch.Tensor
+    encoded: torch.Tensor | None  # a table's rows as the model takes them
     groups: Array | None
     order: Array | None
     classes_met: Array | None  # None where the data does not arrive in tasks
@@ -30,7 +37,10 @@ class TrainingData:
     validation: tuple[Array, Array] | None  # kept out of training, to choose a threshold on
 
     @classmethod
-    def of(cls, client: ClientState, setup: ModelSetup, task: int) -> "TrainingData":
+    def of(
+        cls, client: ClientState, setup: ModelSetup, task: int, statistic: Array | None = None
+    ) -> "TrainingData":
+        """`statistic` is given where it is known from an earlier message."""
         settings, schema = setup.settings, setup.schema
         samples, met, validation = client.population.train(client.index), None, None
         if settings.tasks > 1:
@@ -42,17 +52,22 @@ class TrainingData:
             samples, held = setup.set_aside(samples, client.share.name)
             validation = schema.inputs(held), schema.labels(held)
         x, y = schema.inputs(samples), schema.labels(samples)
-        counts, noisy, statistic = None, None, None
+        counts, noisy = None, None
         if settings.private and client.share.seen:
             counts, noisy = Budget(client, setup).counts_and_sketch(x, y)
-        if setup.statistic:
+        if setup.statistic and statistic is None:
             statistic = _statistic(
                 client, task, lambda: setup.summarise(x, y) if noisy is None else noisy
             )
-        inputs = torch.tensor(x, device=setup.device)
-        shown = client.open_rows(samples, settings)
-        return cls(
-            inputs, y, samples.groups, samples.order, met, statistic, counts, shown, validation
+        inputs, shown = torch.tensor(x), client.open_rows(samples, settings)
+        encoded = setup.encode(inputs) if x.ndim == 2 and setup.device.type == "cpu" else None
+        own = samples.groups, samples.order, met, statistic, counts, shown, validation
+        return cls(inputs, y, torch.tensor(y), encoded, *own)
+
+    @property
+    def nbytes(self) -> int:
+        return (
+            _OVERHEAD_BYTES + self.x.nbytes + (0 if self.encoded is None else self.encoded.nbytes)
         )
 
     def tests(self, client: ClientState, setup: ModelSetup) -> tuple[Array, Array]:
@@ -64,7 +79,9 @@ class TrainingData:
 
 
 def _statistic(client: ClientState, task: int, compute: Callable[[], Array]) -> Array:
-    """Compute it once: other processes, and this client after a restart, find it on disk."""
+    """A site has a new process for each message, so it keeps it on disk."""
+    if client.engine.shares_disk:
+        return compute()
     file = client.folder.statistic(client.index, task)
     try:
         return read_arrays(file)["statistic"]

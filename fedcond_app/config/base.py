@@ -36,6 +36,8 @@ class Checked(BaseModel):
         if isinstance(value, bool) and kind is not bool:
             if info.field_name in ("header", "signals"):
                 return "yes" if value else "no"
+            if info.field_name == "cohort":
+                return str(value).lower()
             raise ValueError("it cannot be true or false")
         if kind is str and isinstance(value, Mapping | list | tuple):
             return inline_toml(value) if value else ""

@@ -59,7 +59,16 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
     },
     "model": {
         name: f"fedcond_app.learning.models:{name.replace('-', '_')}"
-        for name in ("cnn", "cnn-small", "cnn-fedpac", "lenet", "resnet", "mlp", "logistic")
+        for name in (
+            "cnn",
+            "cnn-small",
+            "cnn-fedpac",
+            "cnn-pfl",
+            "lenet",
+            "resnet",
+            "mlp",
+            "logistic",
+        )
     },
     "optimizer": {name.lower(): f"torch.optim:{name}" for name in ("SGD", "Adam", "AdamW")},
     "lr-schedule": {

@@ -38,8 +38,8 @@ EXECUTION_KEYS = frozenset(
 
 
 def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Format 1 stored its settings before there was a revision among them."""
-    return {"revision": 1, **config}
+    """Add the keys that format 1 lacked, with the values that it stood for."""
+    return {"revision": 1, **({} if "trees" in config else {"cohort": "false"}), **config}
 
 
 def new_token() -> str:
@@ -246,6 +246,9 @@ class Settings(RunSettings):
     eval_every: Count = Field(
         0, description="Rounds between evaluations; 0 for five, evenly spaced"
     )
+    eval_clients: Clients = Field(
+        0, description="A seeded sample of clients to evaluate; 0 for all"
+    )
     others_samples: Count = Field(500, description="Test samples behind Others; 0 turns it off")
 
     secure_aggregation: bool = Field(False, description="The server sees only sums over clients")
@@ -254,6 +257,9 @@ class Settings(RunSettings):
     dp_clip: Rate = Field(1.0, description="The largest norm of one record's gradient")
 
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="`auto`: a GPU if visible")
+    cohort: Literal["auto", "true", "false"] = Field(
+        "auto", description="Whether many clients train as one computation"
+    )
     precision: Literal["float32", "bfloat16"] = Field("float32", description="Of training steps")
     quorum: Fraction = Field(0.5, description="The share of asked clients that must answer soundly")
     checkpoint_every: Count = Field(

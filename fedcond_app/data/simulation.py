@@ -1,13 +1,15 @@
 """From settings to the population of a simulation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array, Dataset
 from fedcond.partitions.pixels import as_bytes
-from fedcond.partitions.population import Population
+from fedcond.partitions.population import LazyShares, Population, Share, made_as_needed
 from fedcond.partitions.scenarios.dealing import Request
 from fedcond.partitions.scenarios.partitioners import by_partitioner
 from fedcond.partitions.sources.joining import join_domains
@@ -44,8 +46,8 @@ def simulate(settings: Settings) -> tuple[Settings, Population]:
     _require_sound(population, shift)
     if settings.score_on == "validation":
         population = _without_tests(population, settings)
-    seen = sum(share.seen for share in population.shares)
-    trained_clusters = len({share.cluster for share in population.shares if share.seen})
+    seen = int(population.seen.sum())
+    trained_clusters = len(np.unique(population.homes[population.seen]))
     # Where a scenario has no clusters, the number given still tells IFCA how many to look for.
     given = settings.clusters if trained_clusters == 1 else "auto"
     decided = settings.replacing(
@@ -55,7 +57,8 @@ def simulate(settings: Settings) -> tuple[Settings, Population]:
         clients=seen,
         unseen_clients=len(population.shares) - seen,
     )
-    if (smallest := min(len(share.train) for share in population.shares)) < 2 * settings.tasks:
+    doubtful = population.shares if settings.tasks > 1 else _foreign_shares(population)
+    if (smallest := min((len(own.train) for own in doubtful), default=2)) < 2 * settings.tasks:
         raise InputError(f"a client's {smallest} samples cannot fill tasks={settings.tasks}")
     return decided, population
 
@@ -70,15 +73,17 @@ def _shift(settings: Settings, dataset: Dataset) -> str:
 
 def _without_tests(population: Population, settings: Settings) -> Population:
     """Put a part of each client's training data in the place of its tests."""
-    data, shares = population.dataset, []
     request = replace(settings.own_split(), test_fraction=settings.validation_fraction)
-    for share in population.shares:
+
+    def without(client: int) -> Share:
+        rng = request.rng("tuning", (share := population.shares[client]).name)
         try:
-            kept, held = request.hold_out(data, share.train, request.rng("tuning", share.name))
+            kept, held = request.hold_out(population.dataset, share.train, rng)
         except InputError as error:
             raise InputError(f"client {share.name!r} has no validation data: {error}") from None
-        shares.append(replace(share, train=kept, test=held))
-    return replace(population, shares=tuple(shares))
+        return replace(share, train=kept, test=held)
+
+    return replace(population, shares=made_as_needed(without, population.homes, population.seen))
 
 
 def _scenario(shift: str, settings: Settings) -> Callable[[Dataset, Request], Population]:
@@ -92,7 +97,7 @@ def request_for(settings: Settings, shift: str) -> Request:
     def embed(images: Array) -> Array:
         from fedcond_app.learning.embedding import embed_images
 
-        return embed_images(as_bytes(images), settings)
+        return embed_images(as_bytes(images), settings)  # on the CPU, as a server takes no GPU
 
     usual_clusters = 4 if shift == "combined" else 2
     return replace(
@@ -107,8 +112,13 @@ def request_for(settings: Settings, shift: str) -> Request:
 def _require_sound(population: object, shift: str) -> None:
     if not isinstance(population, Population):
         raise InputError(f"shift={shift} returned {type(population).__name__}, not a Population")
-    if {share.cluster for share in population.shares} != set(range(population.clusters)):
+    if set(population.homes.tolist()) != set(range(population.clusters)):
         raise InputError(f"shift={shift} must number its clusters from 0, without gaps")
-    for share in population.shares:
+    for share in _foreign_shares(population):
         if not len(share.train) or not len(share.test):
             raise InputError(f"shift={shift} leaves client {share.name} without training or tests")
+
+
+def _foreign_shares(population: Population) -> Sequence[Share]:
+    """Return the shares that need checking. Those made as needed are sound by their making."""
+    return () if isinstance(population.shares, LazyShares) else population.shares

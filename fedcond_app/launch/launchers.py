@@ -15,7 +15,7 @@ class Launcher(Protocol):
 
 
 def launcher_for(
-    engine: str, workers: int | None = None, cpus: int = 1, gpus: float = 0.0
+    engine: str, workers: int | None = None, cpus: int = 1, gpus: float | None = None
 ) -> Launcher:
     if engine == "inprocess":
         from fedcond_app.launch.in_process import InProcessLauncher

@@ -25,17 +25,17 @@ from fedcond_app.transport.threads import usable_cpus
 
 @dataclass(frozen=True)
 class FlowerLauncher:
-    """By default it has as many simulated nodes as the machine has room for."""
+    """By default it has as many nodes as the machine has room for, and they share its GPUs."""
 
     count: int | None = None
     cpus: int = 1
-    gpus: float = 0.0
+    gpus: float | None = None
 
     def run(self, settings: RunSettings, observer: Observer) -> dict[str, Any]:
         require_importable(settings.as_config())
         folder = RunFolder.of(settings := settings.placed())
         settings = folder.admit(settings)
-        options = ["--federation-config", self._federation_config()]
+        options = ["--federation-config", self._federation_config(settings)]
         populate(settings)  # finds bad data now, and downloads once, before Flower takes its time
         try:
             with own_superlink() as (processes, is_up):
@@ -44,15 +44,20 @@ class FlowerLauncher:
             _close_the_books(folder, error)
             raise
 
-    def _federation_config(self) -> str:
+    def _federation_config(self, settings: RunSettings) -> str:
         joining = bool(os.environ.get("RAY_ADDRESS"))
         if not joining:
             self._require_room()
         count = self.count or max(1, usable_cpus() // self.cpus)
+        gpus = self.gpus or 0.0
+        if self.gpus is None and not joining and getattr(settings, "device", "cpu") != "cpu":
+            import torch
+
+            gpus = gpu_share(torch.cuda.device_count(), count)
         options: dict[str, Any] = {
             "num-supernodes": count,
             "client-resources-num-cpus": self.cpus,
-            "client-resources-num-gpus": float(self.gpus),
+            "client-resources-num-gpus": float(gpus),
         }
         if not joining:
             options["init-args-num-cpus"] = min(count * self.cpus, usable_cpus())
@@ -66,6 +71,11 @@ class FlowerLauncher:
 
             if (present := torch.cuda.device_count()) < math.ceil(self.gpus):
                 raise InputError(f"a node asks for {self.gpus:g} GPU(s), but there are {present}")
+
+
+def gpu_share(gpus: float, takers: int) -> float:
+    """Return the part of one GPU with which all takers fit. Ray counts in ten-thousandths."""
+    return 10_000 // math.ceil(takers / gpus) / 10_000 if gpus else 0.0
 
 
 @contextmanager

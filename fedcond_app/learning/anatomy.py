@@ -44,7 +44,8 @@ def entry_layer(model: nn.Module, batch: Tensor) -> str | None:
     """
     with torch.no_grad():
         for parameter in model.parameters():
-            if not parameter.any():  # it would hide the layers before it, until it has learned
+            # Zeros would hide the layers before them, until they have learned.
+            if parameter.requires_grad and not parameter.any():
                 parameter.normal_(0, 0.1)
     for name, slope in _slopes(model.train(), batch)[0]:
         each = slope.double().reshape(-1, slope.shape[-1])
@@ -73,19 +74,23 @@ def _slopes(model: nn.Module, batch: Tensor) -> tuple[list[tuple[str, Tensor]], 
     if not calls or not logits.requires_grad:
         return [], logits.shape[1]
     uneven = torch.arange(logits.numel()).cos().view(logits.shape).to(logits)
-    slopes = torch.autograd.grad(logits, [zeros for _, zeros in calls], uneven, allow_unused=True)
+    with torch.enable_grad():  # of a sum, since `grad_outputs` would import sympy
+        total = (logits * uneven).sum()
+    slopes = torch.autograd.grad(total, [zeros for _, zeros in calls], allow_unused=True)
     used = [(name, s) for (name, _), s in zip(calls, slopes, strict=True) if s is not None]
     return used, logits.shape[1]
 
 
-def features_and_logits(model: nn.Module, layer: str | None, x: Tensor) -> tuple[Tensor, Tensor]:
+def features_and_logits(
+    model: nn.Module, layer: str | None, x: Tensor, run: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
     """Run the model once. Features are what its output layer takes in, a row for each sample."""
     if layer is None:
         raise InputError("no torch.nn.Linear layer makes the logits, so name the layer in head")
     taken: list[Tensor] = []
     hook = model.get_submodule(layer).register_forward_pre_hook(lambda _, i: taken.append(i[0]))
     try:
-        logits = model(x)
+        logits = (run or model)(x)
     finally:
         hook.remove()
     return taken[-1].flatten(1).float(), logits

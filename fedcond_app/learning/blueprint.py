@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from fedcond.errors import InputError, one_line, suggestion
 from fedcond.partitions.randomness import generator
-from fedcond.strategies.core.weights import Weights
+from fedcond.strategies.core.weights import Weights, without
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.anatomy import Anatomy, arrays_of, entry_layer
 from fedcond_app.learning.conditioning import condition_at, dense_layers
 from fedcond_app.learning.machine import seeded_torch
 from fedcond_app.learning.tensors import aliases, buffer_names, read_weights, unchanging
+
+_LARGE_BYTES = 128 * 2**20  # a larger model is built anew when it is needed, and not kept
 
 
 @dataclass(frozen=True)
@@ -44,17 +46,25 @@ class Blueprint:
         conditioning: Conditioning | None,
     ) -> None:
         self._settings, self._name, self._factory = settings, name, factory
-        self._batch, self._classes, self._conditioning = batch, classes, conditioning
+        self.batch, self._classes, self._conditioning = batch, classes, conditioning
         with seeded_torch(0):
             self._trial = self._try(self._plain())
         self.draws_randomly = self._trial.draws_randomly
         model = self.build()
         fixed = unchanging(model) if settings.revision > 1 else frozenset()
-        self._aliases, self._first = aliases(model), read_weights(model)
-        self.start = {name: array for name, array in self._first.items() if name not in fixed}
+        self._aliases, arrays = aliases(model), model.state_dict()
+        self.size = sum(array.numel() for name, array in arrays.items() if name not in fixed)
+        self.is_large = sum(array.nbytes for array in arrays.values()) > _LARGE_BYTES
+        self._first = None if self.is_large else read_weights(model)
+        self.names = tuple(name for name in arrays if name not in fixed)
+        self.layers = {type(m) for m in model.modules() if list(m.parameters(recurse=False))}
         self.buffers = buffer_names(model) - fixed
         head = tuple(n for n in arrays_of(model, self._head_layer(model)) if n not in fixed)
         self.anatomy = Anatomy(self._trial.output_layer, head, classes, fixed)
+
+    @property
+    def start(self) -> Weights:
+        return without(self.anatomy.fixed, self._first or read_weights(self.build()))
 
     def build(self, draw: int = 0) -> nn.Module:
         """Its plain layers start the same with or without conditioning."""
@@ -72,7 +82,9 @@ class Blueprint:
 
     def whole(self, weights: Weights) -> Weights:
         """Add what never travels, so that a saved model is a whole `state_dict`."""
-        known = self._first | weights
+        if not self.anatomy.fixed:
+            return weights
+        known = (self._first or read_weights(self.build())) | weights
         return weights | {n: known[self._aliases.get(n, n)] for n in self.anatomy.fixed}
 
     def _plain(self) -> nn.Module:
@@ -81,22 +93,22 @@ class Blueprint:
             raise InputError(f"model={self._name} did not return a torch.nn.Module")
         if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
             with torch.no_grad():
-                self._logits(model.eval(), _in_usual_order(self._batch))
+                self._logits(model.eval(), _in_usual_order(self.batch))
         return model.train()
 
     def _try(self, model: nn.Module) -> _Trial:
         before, channels_last = torch.get_rng_state(), True
         with torch.no_grad():
             try:
-                _laid_out(model, channels_last)(self._batch)
+                _laid_out(model, channels_last)(self.batch)
             except Exception:  # such as a `.view`, which needs PyTorch's usual order in memory
                 _laid_out(model, channels_last := False)
-            self._logits(model, self._batch)
+            self._logits(model, self.batch)
         draws = not torch.equal(before, torch.get_rng_state())
-        output = self._settings.head or Anatomy.of(model, self._batch).output_layer
+        output = self._settings.head or Anatomy.of(model, self.batch).output_layer
         if output is not None and output not in (names := dict(model.named_modules())):
             raise InputError(f"head={output} is no layer of the model; {suggestion(output, names)}")
-        entry = entry_layer(model, self._batch) if self._conditioning else None
+        entry = entry_layer(model, self.batch) if self._conditioning else None
         return _Trial(channels_last, draws, output, entry)
 
     def _logits(self, model: nn.Module, batch: Tensor) -> None:

@@ -13,40 +13,42 @@ from torch.nn import functional
 from fedcond.errors import InputError, one_line
 from fedcond.partitions.dataset import Array
 from fedcond_app.config.settings import Settings
-from fedcond_app.learning.machine import device_for, seeded_torch
+from fedcond_app.learning.machine import seeded_torch
 from fedcond_app.storage.files import DamagedError, read_arrays, write_arrays
 
 _ALIASES = {"resnet18": "timm/resnet18.a1_in1k"}
 _BATCH = 128
+_CPU = torch.device("cpu")
 # Every embedding gets this length, which puts its eigenvalues on the scale of pixels'.
 _LENGTH = 8.0
 _LOADING = threading.Lock()
 
 
-def embed_images(images: Array, settings: Settings) -> Array:
+def embed_images(images: Array, settings: Settings, device: torch.device = _CPU) -> Array:
     if images.ndim != 4 or images.shape[3] not in (1, 3):
         raise InputError("embedding needs grey or colour images")
     name = _ALIASES.get(settings.embedding, settings.embedding)
     stamps = [(f.name, f.stat().st_mtime_ns) for f in sorted(Path(name).glob("*.safetensors"))]
     key = hashlib.sha256(f"{name}:{stamps}:{settings.embedding_size}:{images.shape}".encode())
+    key.update(b"" if device.type == "cpu" else device.type.encode())  # which rounds otherwise
     key.update(np.ascontiguousarray(images).data)
     file = settings.cache / "embeddings" / f"{key.hexdigest()}.safetensors"
     try:
         return read_arrays(file)["features"]
     except DamagedError:
-        features = _compute(images, settings)
+        features = _compute(images, settings, device)
     write_arrays(file, {"features": features})
     return features
 
 
-def backbone(settings: Settings) -> Any:
+def backbone(settings: Settings, device: torch.device) -> Any:
     with _LOADING:
         name = _ALIASES.get(settings.embedding, settings.embedding)
-        return _load(name, device_for(settings.device))
+        return _load(name, device)
 
 
-def _compute(images: Array, settings: Settings) -> Array:
-    model, device = backbone(settings), device_for(settings.device)
+def _compute(images: Array, settings: Settings, device: torch.device) -> Array:
+    model = backbone(settings, device)
     mean, std = (torch.tensor(model.pretrained_cfg[k], device=device) for k in ("mean", "std"))
     # A transformer takes one size only.
     fixed = model.pretrained_cfg.get("fixed_input_size")

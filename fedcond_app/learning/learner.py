@@ -10,19 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
 from fedcond.errors import NoLabelsError
 from fedcond.partitions.dataset import Array, rows_of
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.splits import hold_out
-from fedcond.strategies.core.protocols import OWN, Batch, Step
+from fedcond.strategies.core.protocols import OWN, VECTOR, Batch, Step
+from fedcond.strategies.core.together import together
 from fedcond.strategies.core.weights import Weights, only
 from fedcond_app.learning.anatomy import Anatomy, features_and_logits
+from fedcond_app.learning.cohort import Cohorts, Job, Terms
 from fedcond_app.learning.conditioning import set_vector
 from fedcond_app.learning.machine import seeded_torch
 from fedcond_app.learning.private_sgd import PrivateSgd
 from fedcond_app.learning.recipe import Recipe
+from fedcond_app.learning.stepping import CancelledError, Stepper
 from fedcond_app.learning.tasks import Classification, Task
 from fedcond_app.learning.tensors import (
     SCORING_BATCH,
@@ -34,9 +36,7 @@ from fedcond_app.learning.tensors import (
     to_numpy,
 )
 
-
-class CancelledError(Exception):
-    """The run is over, so a client has stopped in the middle of its work."""
+_MOST_STACKED = 1024  # a client with more samples fills its own batches
 
 
 @dataclass
@@ -45,9 +45,10 @@ class Effort:
 
     steps: int = 0
     loss: float = 0.0
+    alone: bool = False  # whether it has trained in a way that its cohort does not take
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class TorchLearner:
     """A `Learner` over a PyTorch classifier, and inputs and labels on the model's device."""
 
@@ -66,7 +67,7 @@ class TorchLearner:
     client: int = 0
     groups: Array | None = None
     vectors: Tensor | None = None  # one for each sample, where a batch mixes clients
-    common_start: Weights | None = None
+    common_start: Weights | Callable[[], Weights] | None = None
     draws_randomly: bool = True  # whether the model may use the global generator, as dropout does
     export: Callable[[], Weights] | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -80,10 +81,11 @@ class TorchLearner:
     in_round: bool = True  # false while a client makes its own model, which no schedule slows
     order: Array | None = None
     privacy: PrivateSgd | None = None
+    cohorts: Cohorts | None = None
 
     @property
     def examples(self) -> int:
-        return len(self.x)
+        return self.x.shape[0]
 
     @property
     def labels(self) -> Array:
@@ -139,7 +141,7 @@ class TorchLearner:
     def start(self) -> Weights:
         if self.common_start is None:
             raise ValueError("this method needs TorchLearner(common_start=...)")
-        return self.common_start
+        return self.common_start() if callable(self.common_start) else self.common_start
 
     def train(
         self,
@@ -155,17 +157,25 @@ class TorchLearner:
         added_loss: Callable[[Batch], Tensor] | None = None,
         on_gradients: Callable[[Step], None] | None = None,
     ) -> Weights:
-        load_weights(self.model, weights, self._fixed)
+        now = self.server_round if as_round is None else as_round
+        rate = lr_scale * (self.rate if as_round is None else self.lr * self.recipe.schedule(now))
+        passes = self.epochs if epochs is None else epochs
+        if self.cohorts and passes:
+            settled = self.batch_size, self.momentum, self.weight_decay
+            terms = Terms(rate, *settled, pull, frozenset(frozen))
+            if added_loss or on_gradients or own_weights(weights):
+                self.effort.alone = True
+            elif done := self._train_together(weights, terms, now, passes, anchor, offset):
+                return done | only(frozen, weights)
+        self.load(weights)
         own = {name: nn.Parameter(self.tensor(a)) for name, a in own_weights(weights).items()}
         named = dict(self.model.named_parameters()) | {OWN + name: p for name, p in own.items()}
         shift = None if offset is None else self.tensor(offset).float()
         moving = {name: p for name, p in named.items() if p.requires_grad and name not in frozen}
         anchors = {n: _like(p, (anchor or weights)[n]) for n, p in moving.items()} if pull else {}
-        now = self.server_round if as_round is None else as_round
-        rate = self.rate if as_round is None else self.lr * self.recipe.schedule(now)
-        step = self._stepper(moving, rate * lr_scale)
+        stepper = Stepper(moving, rate, self.recipe, self.momentum, self.weight_decay)
         rng, augmenting, losses = self._rng("batches", now), self._rng("augment", now), []
-        passes = (self.epochs if epochs is None else epochs) * bool(moving)
+        passes *= bool(moving)
         batches, objective = (
             self._batches(passes, rng),
             partial(self._loss, shift, added_loss, own, augmenting),
@@ -178,13 +188,10 @@ class TorchLearner:
         with self._own_draws(rng):
             for rows in batches:
                 losses.append(backward(rows))
-                with torch.no_grad():
-                    gradients = {name: p.grad for name, p in moving.items() if p.grad is not None}
-                    for name, gradient in gradients.items() if pull else ():
-                        gradient.add_(moving[name] - anchors[name], alpha=pull)
-                    if on_gradients:
-                        on_gradients(Step(moving, gradients))
-                    step(gradients)
+                _take_step(stepper, moving, anchors, pull, on_gradients)
+        # The room of the gradients and the momentum serves the copy below.
+        del stepper
+        self.model.zero_grad()
         self.effort.steps += len(losses)
         self.effort.loss = float(torch.stack(losses).mean()) if losses else 0.0
         trained = read_weights(self.model, self._fixed) | {
@@ -192,26 +199,76 @@ class TorchLearner:
         }
         return trained | only(frozen, weights)
 
-    def logits(self, weights: Weights) -> Array:
+    def load(self, weights: Weights) -> None:
+        """Its thread's model may have served another client since it was last used."""
+        if self.vector is not None:
+            set_vector(self.model, self.vector)
         load_weights(self.model, weights, self._fixed)
-        return predict_logits(self.model, self.x).cpu().numpy()
+
+    def logits(self, weights: Weights) -> Array:
+        return self._logits(weights).cpu().numpy()
 
     def loss(self, weights: Weights) -> float:
-        load_weights(self.model, weights, self._fixed)
-        return float(self.task.loss(predict_logits(self.model, self.x), self._targets))
+        return float(self.task.loss(self._logits(weights), self._targets))
 
     def features(self, weights: Weights) -> Array:
         return self.features_and_logits(weights)[0]
 
-    @torch.no_grad()
     def features_and_logits(self, weights: Weights) -> tuple[Array, Array]:
-        load_weights(self.model.eval(), weights, self._fixed)
-        run = partial(features_and_logits, self.model, self._anatomy.output_layer)
-        features, logits = zip(*map(run, self.x.split(SCORING_BATCH)), strict=True)
+        if found := self.outputs_together(weights, self.x):
+            return to_numpy(found[0]), to_numpy(found[1])
+        self.load(weights)
+        run = partial(features_and_logits, self.model.eval(), self._anatomy.output_layer)
+        with torch.no_grad():
+            features, logits = zip(*map(run, self.x.split(SCORING_BATCH)), strict=True)
         return to_numpy(torch.cat(features)), to_numpy(torch.cat(logits))
 
+    def outputs_together(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Return features and logits, if its cohort computes them."""
+        if not self.cohorts or len(x) > _MOST_STACKED:
+            return None
+        job = Job(weights, weights.get(VECTOR, self.vector), x)
+        return together(self.cohorts.outputs, job, len(x).bit_length())
+
+    def _logits(self, weights: Weights) -> Tensor:
+        if found := self.outputs_together(weights, self.x):
+            return found[1]
+        self.load(weights)
+        return predict_logits(self.model, self.x)
+
+    def _train_together(
+        self,
+        weights: Weights,
+        terms: Terms,
+        now: int,
+        epochs: int,
+        anchor: Weights | None,
+        offset: Array | None,
+    ) -> Weights | None:
+        """It draws the very batches that it would draw alone."""
+        assert self.cohorts is not None
+        seed = int((rng := self._rng("batches", now)).integers(2**62))
+        job = Job(
+            weights,
+            weights.get(VECTOR, self.vector),
+            self.x,
+            self._targets,
+            terms,
+            orders=[rng.permutation(self.examples) for _ in range(epochs)],
+            anchor=anchor,
+            offset=offset,
+            class_weights=self.recipe.class_weights,
+            seed=seed,
+            cancelled=self.cancelled,
+            steps=epochs * -(-self.examples // self.batch_size),
+        )
+        if (done := together(self.cohorts.train, job, terms)) is None:
+            return None
+        self.effort.steps, self.effort.loss = self.steps + job.steps, float(done[1])
+        return done[0]
+
     def gradient(self, weights: Weights) -> Weights:
-        load_weights(self.model, weights, self._fixed)
+        self.load(weights)
         named = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.model.eval()
         rows = next(self._batches(1, self._rng("gradient", self.server_round)))
@@ -318,27 +375,21 @@ class TorchLearner:
         loss.backward(inputs=parameters)
         return loss.detach()
 
-    def _stepper(
-        self, moving: dict[str, nn.Parameter], rate: float
-    ) -> Callable[[dict[str, Tensor]], Any]:
-        """Return what takes a step on gradients. Its state, such as momentum, starts anew."""
-        if self.recipe.optimizer and moving:
-            optimizer = self.recipe.optimizer(list(moving.values()), lr=rate)
-            return lambda _: optimizer.step()
-        velocities = {name: torch.zeros_like(p) for name, p in moving.items()}
-        # The functional form, because building an `optim.SGD` imports the compiler: seconds.
-        return lambda gradients: sgd(
-            [moving[name] for name in gradients],
-            list(gradients.values()),
-            [velocities[name] if self.momentum else None for name in gradients],
-            fused=True,
-            lr=rate,
-            momentum=self.momentum,
-            weight_decay=self.weight_decay,
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-        )
+
+@torch.no_grad()
+def _take_step(
+    stepper: Stepper,
+    moving: Mapping[str, nn.Parameter],
+    anchors: Mapping[str, Tensor],
+    pull: float,
+    on_gradients: Callable[[Step], None] | None,
+) -> None:
+    gradients = {name: p.grad for name, p in moving.items() if p.grad is not None}
+    for name, gradient in gradients.items() if pull else ():
+        gradient.add_(moving[name] - anchors[name], alpha=pull)
+    if on_gradients:
+        on_gradients(Step(moving, gradients))
+    stepper.step(gradients)
 
 
 def _take(x: Tensor, rows: Tensor) -> Tensor:

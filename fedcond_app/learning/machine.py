@@ -21,6 +21,7 @@ def device_for(setting: str) -> torch.device:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
     if setting != "cpu" and not hidden and torch.cuda.is_available():
         torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False  # or convolutions would round float32 to 10 bits
         return torch.device("cuda")
     if setting == "cuda":
         raise InputError("device=cuda, but PyTorch sees no GPU here")

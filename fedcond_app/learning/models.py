@@ -78,6 +78,28 @@ def cnn_fedpac(shape: Shape, classes: int) -> nn.Module:
     )
 
 
+def cnn_pfl(shape: Shape, classes: int, *, dropout: bool = True) -> nn.Module:
+    """The network of pfl's CIFAR-10 benchmark (Granqvist et al. 2024)."""
+    depth, *sides = _image(shape)
+    if min(sides) < 6:
+        raise InputError("model=cnn-pfl needs images of at least 6 pixels a side")
+    return nn.Sequential(
+        OrderedDict(
+            conv1=nn.Conv2d(depth, 32, 3),
+            relu1=nn.ReLU(),
+            conv2=nn.Conv2d(32, 64, 3),
+            pool=nn.MaxPool2d(2),
+            relu2=nn.ReLU(),
+            flatten=_FlattenChannelsLast(),
+            drop1=nn.Dropout(0.25 * dropout),
+            hidden=nn.Linear(64 * math.prod((side - 4) // 2 for side in sides), 128),
+            relu3=nn.ReLU(),
+            drop2=nn.Dropout(0.5 * dropout),
+            head=nn.Linear(128, classes),
+        )
+    )
+
+
 def lenet(shape: Shape, classes: int) -> nn.Module:
     depth, *sides = _image(shape)
     if min(sides) < 16:

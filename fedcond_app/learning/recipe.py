@@ -35,6 +35,7 @@ class Recipe:
     augment: Callable[[Tensor], Tensor] | None = None
     loss: Callable[[Tensor, Tensor], Tensor] | None = None
     weighting: Callable[[Tensor], Tensor] | None = None  # from labels to the classes' weights
+    class_weights: Tensor | None = None  # one client's, which `loss` holds too
 
     @classmethod
     def of(cls, settings: Settings, schema: Schema) -> "Recipe":
@@ -65,7 +66,8 @@ class Recipe:
         """Return it with the class weights of one client."""
         if self.weighting is None:
             return self
-        return replace(self, loss=partial(weighted_loss, self.loss, self.weighting(labels)))
+        weights = self.weighting(labels)
+        return replace(self, loss=partial(weighted_loss, self.loss, weights), class_weights=weights)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from fedcond.partitions.splits import hold_out
 from fedcond.strategies.core.federation import Federation
 from fedcond.strategies.core.method import Client, Method
 from fedcond.strategies.core.protocols import VECTOR, MemoryStore, Store
+from fedcond.strategies.core.together import in_cohort
 from fedcond.strategies.core.weights import Weights
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
@@ -27,15 +28,16 @@ from fedcond_app.config.methods import choose
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.anatomy import WithReadOut
 from fedcond_app.learning.blueprint import Blueprint, Conditioning
-from fedcond_app.learning.conditioning import set_vector
-from fedcond_app.learning.decisions import own_threshold, require_two_classes
+from fedcond_app.learning.cohort import Cohorts
+from fedcond_app.learning.cohort_plan import CohortPlan, plan_cohorts
+from fedcond_app.learning.decisions import require_two_classes
 from fedcond_app.learning.encoder import encoder_for
 from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.machine import device_for
 from fedcond_app.learning.recipe import Recipe
 from fedcond_app.learning.statistics import Evidence, Statistic, coarse_rows
 from fedcond_app.learning.tasks import task_for
-from fedcond_app.learning.tensors import load_weights, own_weights, predict_logits
+from fedcond_app.learning.tensors import own_weights, predict_logits
 
 _TABLE_BOUND = 4.0
 _TRIAL_BATCH = 4
@@ -74,10 +76,15 @@ class ModelSetup:
         encoded: Tensor = self.encoder(raw.to(self.device))
         return encoded
 
-    def predict(self, model: nn.Module, x: Tensor) -> Array:
+    def predict(self, learner: TorchLearner, weights: Weights, x: Tensor) -> Array:
         """Return probabilities, or quantities in their own units, for encoded inputs."""
-        outputs = predict_logits(model, x).cpu()
-        if not outputs.isfinite().all():
+        if found := learner.outputs_together(weights, x):
+            own, read_out = self._own_tensors(weights), self.choice.kind.Client.read_out
+            outputs = read_out(own, *found) if own else found[1]
+        else:
+            learner.load(weights)
+            outputs = predict_logits(self.with_read_out(learner.model, weights), x)
+        if not (outputs := outputs.cpu()).isfinite().all():
             raise FloatingPointError("its model predicts NaN or infinity")
         return self.task.predictions(outputs.double()).numpy()
 
@@ -90,17 +97,15 @@ class ModelSetup:
         kept, held = hold_out(samples.y, samples.groups, fraction, rng, order=samples.order)
         return samples.take(kept), samples.take(held)
 
-    def threshold(self, model: nn.Module, validation: tuple[Array, Array] | None) -> float | None:
-        scored = validation and (self.predict(model, self.encode(validation[0])), validation[1])
-        return own_threshold(self.settings, self.schema, scored)
-
     def evidence(self, x: Array, y: Array) -> Evidence:
         schema, classes = self.schema, len(self.schema.classes)
         if self.settings.embedding:
             from fedcond_app.learning.embedding import embed_images
 
             return Evidence(
-                embed_images(as_bytes(x, schema.value_range), self.settings), y, classes
+                embed_images(as_bytes(x, schema.value_range), self.settings, self.device),
+                y,
+                classes,
             )
         if schema.is_images:
             low, high = np.array(schema.value_range, np.float32)
@@ -160,30 +165,48 @@ class ModelSetup:
     def start(self) -> Weights:
         return self.blueprint.start
 
-    def predictor(self, model: nn.Module, weights: Weights) -> nn.Module:
-        """Load a client's weights into a model, and add the method's own last step."""
-        anatomy, read_out = self.blueprint.anatomy, self.choice.kind.Client.read_out
-        load_weights(model, weights, anatomy.fixed)
-        own = {n: torch.tensor(a, device=self.device) for n, a in own_weights(weights).items()}
-        return WithReadOut(model, anatomy.output_layer, own, read_out) if own else model
+    def with_read_out(self, model: nn.Module, weights: Weights) -> nn.Module:
+        """Add the method's own last step to a model that holds these weights."""
+        layer, read_out = self.blueprint.anatomy.output_layer, self.choice.kind.Client.read_out
+        own = self._own_tensors(weights)
+        return WithReadOut(model, layer, own, read_out) if own else model
+
+    def _own_tensors(self, weights: Weights) -> dict[str, Tensor]:
+        return {n: torch.tensor(a, device=self.device) for n, a in own_weights(weights).items()}
 
     def worker_model(self) -> nn.Module:
         """Return this thread's model, which serves one client after another."""
+        if self.blueprint.is_large:
+            return self.blueprint.for_work(self.device)
         if not hasattr(self._per_thread, "model"):
             self._per_thread.model = self.blueprint.for_work(self.device)
         reused: nn.Module = self._per_thread.model
         return reused
 
+    @cached_property
+    def cohorts(self) -> Cohorts:
+        blueprint = self.blueprint
+        return Cohorts(
+            self.worker_model, blueprint.anatomy, self.recipe, self.task, blueprint.draws_randomly
+        )
+
+    def cohort_plan(self, device: str | None) -> CohortPlan:
+        return plan_cohorts(self.settings, self.blueprint, self.cohorts, device)
+
     def learner(
-        self, x: Array | Tensor, y: Array | None, vector: Array | None = None, **particulars: Any
+        self,
+        x: Array | Tensor,
+        y: Array | Tensor | None,
+        vector: Array | None = None,
+        encoded: Tensor | None = None,
+        **particulars: Any,
     ) -> TorchLearner:
-        model, settings = self.worker_model(), self.settings
-        if vector is not None:
-            set_vector(model, vector)
-        labels = None if y is None else torch.tensor(y, device=self.device)
+        settings, blueprint = self.settings, self.blueprint
+        labels = torch.tensor(y) if isinstance(y, np.ndarray) else y
+        labels = None if labels is None else labels.to(self.device)
         return TorchLearner(
-            model,
-            self.encode(x),
+            self.worker_model(),
+            self.encode(x) if encoded is None else encoded,
             labels,
             epochs=settings.local_epochs,
             batch_size=settings.batch_size,
@@ -193,14 +216,15 @@ class ModelSetup:
             bfloat16=settings.precision == "bfloat16",
             validation_fraction=settings.validation_fraction,
             seed=settings.seed,
-            common_start=self.start,
-            draws_randomly=self.blueprint.draws_randomly,
+            common_start=lambda: blueprint.start,
+            draws_randomly=blueprint.draws_randomly,
             task=self.task,
             vector=vector,
             coarse=partial(self.coarse_inputs, x),
-            anatomy=self.blueprint.anatomy,
+            anatomy=blueprint.anatomy,
             recipe=self.recipe if labels is None else self.recipe.for_labels(labels),
             balanced_groups=settings.revision > 1,
+            cohorts=self.cohorts if in_cohort() else None,
             **particulars,
         )
 
@@ -218,7 +242,9 @@ class ModelSetup:
             return None
         return None if weights is None or (self.statistic and VECTOR not in weights) else weights
 
-    def method(self, store: Store, nodes: int, homes: Mapping[int, int]) -> Method:
+    def method(
+        self, store: Store, nodes: int, homes: Mapping[int, int], large: bool = False
+    ) -> Method:
         settings, blueprint = self.settings, self.blueprint
         federation = Federation(
             seed=settings.seed,
@@ -227,6 +253,7 @@ class ModelSetup:
             server_lr=None if settings.server_lr == "auto" else settings.server_lr,
             clusters=2 if settings.clusters == "auto" else settings.clusters,
             clients=nodes,
+            large=large,
             regression=self.schema.regression,
             statistic=self.choice.settings.statistic,
             head=blueprint.anatomy.head,

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import PositiveInt
 
 from fedcond.partitions.dataset import Array
+from fedcond.strategies.core.together import together
 from fedcond.strategies.core.weights import Weights
 from fedcond_app.storage.card import Scaling
 
@@ -15,6 +16,7 @@ _LOG_FLOOR = 1e-6
 _LARGEST_ENTRY = 32.0  # Larger inputs make local SGD diverge.
 _MOST_DEVIATIONS = 5.0
 _POOLED_SIDE = 7
+_MOST_STACKED = 20_000  # values of one client; above that, arithmetic takes the time
 _SHARES_WEIGHT = 1.5
 _COVARIANCE_WEIGHT = 3.0  # one vector of them stands for several class means
 
@@ -53,20 +55,37 @@ def eigenvalues(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
     joined = np.column_stack([evidence.features.reshape(count, -1), labels]).astype(
         np.float64, copy=False
     )
-    joined -= joined.mean(axis=0)
+    return _at_once(_top_eigenvalues, size, joined)
+
+
+def _top_eigenvalues(size: int, joined: Array) -> Array:
+    (_, count, width), joined = joined.shape, joined - joined.mean(axis=1, keepdims=True)
     # Both Gram matrices have the same non-zero eigenvalues, so take the smaller.
-    gram = joined @ joined.T if count < joined.shape[1] else joined.T @ joined
-    top = np.linalg.eigvalsh(gram)[::-1][:size].clip(min=0) / max(count - 1, 1)
-    return np.pad(top, (0, size - len(top)))
+    gram = joined @ joined.mT if count < width else joined.mT @ joined
+    top = np.linalg.eigvalsh(gram)[:, ::-1][:, :size].clip(min=0) / max(count - 1, 1)
+    return np.pad(top, ((0, 0), (0, size - top.shape[1])))
+
+
+def _at_once(compute: Callable[..., Array], size: int, *arrays: Array) -> Array:
+    """Compute it for all clients of a cohort that have these shapes. That changes no bit."""
+    if arrays[0].size <= _MOST_STACKED:
+        alike = compute, size, *((array.shape, array.strides) for array in arrays)
+        if (vector := together(_for_all, (compute, size, arrays), alike)) is not None:
+            return vector
+    return np.asarray(compute(size, *(array[None] for array in arrays))[0])
+
+
+def _for_all(tasks: list[tuple[Callable[..., Array], int, tuple[Array, ...]]]) -> list[Array]:
+    compute, size, _ = tasks[0]
+    return list(compute(size, *map(np.stack, zip(*(task[2] for task in tasks), strict=True))))
 
 
 def sketch(evidence: Evidence, *, size: PositiveInt = 32) -> Array:
     """Return a fixed random projection of class means, feature mean and label shares."""
-    features = coarse_rows(evidence)
-    mean = features.mean(axis=0)
-    spread = np.sqrt(features.var(axis=0).sum()) or 1.0
-    by_label, of_labels = (_classes if evidence.classes else _quantities)(features - mean, evidence)
-    return _projected(np.concatenate([by_label.ravel() / spread, mean / spread, of_labels]), size)
+    if evidence.classes:
+        one_hot = np.eye(evidence.classes)[evidence.labels]
+        return _at_once(_sketches_of_classes, size, coarse_rows(evidence), one_hot)
+    return _at_once(_sketches_of_quantities, size, coarse_rows(evidence), evidence.labels)
 
 
 def sketch_of_sums(class_sums: Array, counts: Array, spread: float, size: int) -> Array:
@@ -74,27 +93,40 @@ def sketch_of_sums(class_sums: Array, counts: Array, spread: float, size: int) -
     mean = class_sums.sum(axis=0) / counts.sum()
     class_means = (class_sums - counts[:, None] * mean) / (counts[:, None] + 1)
     shares = _SHARES_WEIGHT * (counts / counts.sum() - 1 / len(counts))
-    return _projected(np.concatenate([class_means.ravel() / spread, mean / spread, shares]), size)
+    joined = np.concatenate([class_means.ravel() / spread, mean / spread, shares])
+    return np.asarray(_projected(joined[None], size)[0])
+
+
+def _sketches_of_classes(size: int, features: Array, one_hot: Array) -> Array:
+    """These take clients along their first axis."""
+    centred, sizes = features - features.mean(axis=1, keepdims=True), one_hot.sum(axis=1)
+    shares = _SHARES_WEIGHT * (sizes / features.shape[1] - 1 / one_hot.shape[2])
+    # One extra sample at the overall mean shrinks rare classes, and leaves absent ones at zero.
+    return _sketches(size, features, one_hot.mT @ centred / (sizes[..., None] + 1), shares)
+
+
+def _sketches_of_quantities(size: int, features: Array, labels: Array) -> Array:
+    """In place of class means and shares: covariances with the label, and the label's moments."""
+    centred = features - features.mean(axis=1, keepdims=True)
+    mean, deviation = labels.mean(axis=1, keepdims=True), labels.std(axis=1, keepdims=True)
+    covariances = ((labels - mean) / _or_one(deviation))[:, None] @ centred / labels.shape[1]
+    moments = np.hstack([mean, deviation - 1])
+    return _sketches(size, features, _COVARIANCE_WEIGHT * covariances, moments)
+
+
+def _sketches(size: int, features: Array, by_label: Array, of_labels: Array) -> Array:
+    spread = _or_one(np.sqrt(features.var(axis=1).sum(axis=1, keepdims=True)))
+    parts = by_label.reshape(len(features), -1) / spread, features.mean(axis=1) / spread, of_labels
+    return _projected(np.hstack(parts), size)
 
 
 def _projected(joined: Array, size: int) -> Array:
-    vector: Array = joined @ _projection(len(joined), size)
-    return vector / float(np.sqrt(np.mean(vector**2)) or 1.0)
+    vectors = (joined[:, None] @ _projection(joined.shape[1], size))[:, 0]
+    return np.asarray(vectors / _or_one(np.sqrt(np.mean(vectors**2, axis=1, keepdims=True))))
 
 
-def _classes(centred: Array, evidence: Evidence) -> tuple[Array, Array]:
-    one_hot = np.eye(evidence.classes)[evidence.labels]
-    sizes = one_hot.sum(axis=0)
-    shares = _SHARES_WEIGHT * (sizes / len(centred) - 1 / evidence.classes)
-    # One extra sample at the overall mean shrinks rare classes, and leaves absent ones at zero.
-    return one_hot.T @ centred / (sizes[:, None] + 1), shares
-
-
-def _quantities(centred: Array, evidence: Evidence) -> tuple[Array, Array]:
-    """In place of class means and shares: covariances with the label, and the label's moments."""
-    mean, deviation = evidence.labels.mean(), evidence.labels.std()
-    covariances = (evidence.labels - mean) / (deviation or 1.0) @ centred / len(centred)
-    return _COVARIANCE_WEIGHT * covariances, np.array([mean, deviation - 1])
+def _or_one(values: Array) -> Array:
+    return np.where(values == 0, 1, values)
 
 
 def coarse_rows(evidence: Evidence) -> Array:

@@ -19,6 +19,9 @@ class Task(Protocol):
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the mean over a batch."""
 
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return each sample's own."""
+
     def predictions(self, outputs: Tensor) -> Tensor: ...
 
     def labels(self, targets: Array) -> Array:
@@ -32,6 +35,9 @@ class Classification:
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets)
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="none")
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(dim=1)
@@ -54,6 +60,9 @@ class Regression:
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # Halved, as the normal likelihood has it. Then cross-entropy's rates suit it too.
         return functional.mse_loss(outputs[:, 0].float(), targets) / 2
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs[:, 0] - targets).square() / 2
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs[:, 0].double() * self.scale + self.mean

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fedcond.partitions.dataset import Array
 from fedcond.strategies.core.protocols import OWN, VECTOR
-from fedcond.strategies.core.weights import Weights, under, without
+from fedcond.strategies.core.weights import Weights
 from fedcond_app.learning.conditioning import set_vector
 
 SCORING_BATCH = 128
@@ -39,7 +39,7 @@ def load_weights(model: nn.Module, weights: Weights, fixed: Collection[str] = ()
 
 
 def own_weights(weights: Weights) -> Weights:
-    return under(OWN, without([VECTOR], weights))
+    return {n.removeprefix(OWN): a for n, a in weights.items() if n.startswith(OWN) and n != VECTOR}
 
 
 def buffer_names(model: nn.Module) -> frozenset[str]:

@@ -20,7 +20,7 @@ def agree_on_scaling(run: Run, grid: ClientGrid, setup: ModelSetup) -> None:
     if statistic is None or setup.settings.statistic_scaling != "federated":
         return
     run.enter(1)
-    asks = [Message(RecordDict(), node, STATISTIC) for node in grid.get_node_ids()]
+    asks = [Message(RecordDict(), node, STATISTIC) for node in run.surveyed]
     if setup.settings.secure_aggregation:
         (total,) = (unpack(reply.content) for reply in grid.exchange(asks))
         if not total["clients"]:
@@ -50,7 +50,7 @@ def survey(run: Run, grid: ClientGrid, method: Method) -> bool:
         nonlocal heard
         content = RecordDict({"arrays": to_record(request)})
         sums: Weights = {}
-        for reply in grid.exchange(Message(content, n, SURVEY) for n in grid.get_node_ids()):
+        for reply in grid.exchange(Message(content, n, SURVEY) for n in run.surveyed):
             own = unpack(reply.content)
             if mismatch(own, sums or own) or not all(np.isfinite(a).all() for a in own.values()):
                 name = run.roster[reply.metadata.src_node_id].name

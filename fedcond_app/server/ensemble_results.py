@@ -60,7 +60,9 @@ class Scored:
         seen = (
             under("tally/", own) for own, site in zip(replies, roster, strict=True) if site.seen
         )
-        self.results = Results(roster, Progress(scores=scores), schema, reduce(added, seen))
+        self.results = Results(
+            roster, range(len(roster)), Progress(scores=scores), schema, reduce(added, seen)
+        )
 
     def row(self, fitted: Combination, cost: Cost, sites: Sequence[str]) -> dict[str, Any]:
         combiner, names = self._settings.combiner(self._name), error_names(self._schema)

@@ -5,19 +5,19 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as FlowerRun
 
 from fedcond.errors import RunError, one_line
 from fedcond.partitions.schema import Schema
 from fedcond.strategies.core.method import EXAMPLES
-from fedcond.strategies.core.weights import mismatch, number, unpack
+from fedcond.strategies.core.weights import Weights, from_record, mismatch, number, unpack
 from fedcond_app.learning.measures import measured
 from fedcond_app.learning.tallies import no_tally
 from fedcond_app.server.run import Run
 from fedcond_app.storage.checkpoints import Failure
-from fedcond_app.transport.messages import ClientMessage
+from fedcond_app.transport.messages import ASIDE, KEPT, ClientMessage
 from fedcond_app.transport.whole_numbers import PROTOCOL
 
 Check = Callable[[Message], str | None]
@@ -30,6 +30,7 @@ class ClientGrid(Grid):
         self._run, self._quorum, self._schema, self._check = run, quorum, schema, check
         self._flower_run = FlowerRun.create_empty(0)
         self._mailbox: dict[str, Message] = {}
+        self.kept: dict[int, Weights] = {}  # by simulated client, what serving it needs
 
     def exchange(
         self,
@@ -48,6 +49,7 @@ class ClientGrid(Grid):
         failures: list[Failure] = []
         for sent, reply in run.engine.deliver(addressed):
             asked[sent.context.round] += 1
+            self._set_aside(sent.client, reply)
             self._count(sent.message, reply)
             if reason := self._fault(sent, reply):
                 name = self._run.roster[sent.client].name
@@ -55,7 +57,8 @@ class ClientGrid(Grid):
             elif sent.message.metadata.message_type == MessageType.EVALUATE:
                 on_score(reply)
             else:
-                self._run.progress.took_part.add(sent.client)
+                if not run.engine.shares_disk:
+                    run.progress.took_part.add(sent.client)
                 yield reply
         self._run.progress.failures += failures
         for server_round, count in asked.items():
@@ -76,6 +79,16 @@ class ClientGrid(Grid):
             ):
                 raise ValueError("its counts cannot be correct")
         return found
+
+    def _set_aside(self, client: int, reply: Message) -> None:
+        if not (self._run.engine.shares_disk and reply.has_content() and ASIDE in reply.content):
+            return
+        aside, progress = reply.content.pop(ASIDE), self._run.progress
+        progress.trained_alone |= "trained-alone" in aside
+        if "has-files" in aside:
+            progress.took_part.add(client)
+        if isinstance(kept := reply.content.pop(KEPT), ArrayRecord) and kept:
+            self.kept[client] = from_record(kept)
 
     def _count(self, message: Message, reply: Message) -> None:
         down, up = payload_bytes(message), payload_bytes(reply)
@@ -113,7 +126,7 @@ class ClientGrid(Grid):
             )
 
     def get_node_ids(self) -> list[int]:
-        return [index for index, client in enumerate(self._run.roster) if client.seen]
+        return list(self._run.training)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -155,10 +168,11 @@ def payload_bytes(message: Message) -> int:
     """Count a message's arrays. Its few numbers of bookkeeping are left out."""
     if message.has_error():
         return 0
-    records = message.content.array_records.values()
-    arrays = sum(len(array.data) for record in records for array in record.values())
-    protocol = message.content.config_records.get(PROTOCOL, ConfigRecord())
-    keys_and_masks = (
-        v for own in protocol.values() for v in (own if isinstance(own, list) else [own])
-    )
-    return arrays + sum(len(value) for value in keys_and_masks if isinstance(value, bytes))
+    total = 0
+    for name, record in message.content.items():
+        if isinstance(record, ArrayRecord):
+            total += sum(len(array.data) for array in record.values())
+        elif name == PROTOCOL:  # its keys and masks
+            each = (v for own in record.values() for v in (own if isinstance(own, list) else [own]))
+            total += sum(len(value) for value in each if isinstance(value, bytes))
+    return total

@@ -1,5 +1,6 @@
 """A run from its folder to its result, for every kind of model and on every engine."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -38,11 +39,12 @@ def conduct(given: RunSettings, engine: Engine, observer: Observer) -> dict[str,
         try:
             run.write_status("running")
             with threadpool_limits(1, user_api="blas"):
-                run.roster, schema = _settle(engine.meet(run.context), settings, folder)
-                engine.seat(run.roster)
+                met, schema = _settle(engine.meet(run.context), settings, folder)
+                run.seat(met)
                 run.tell(data_schema=schema)
-                _require_fitting(run, settings)
-                doubts = _doubts(run, settings, schema)
+                _require_same_fleet(run)
+                _require_fitting(run, met, settings)
+                doubts = _doubts(run, met, settings, schema)
                 schema = schema.model_copy(update={"notes": engine.notes + doubts})
                 _complete(run, _train(run, settings, schema))
         except BaseException as error:
@@ -86,20 +88,36 @@ def _settle(
     return returning + joining, schema
 
 
-def _require_fitting(run: Run, settings: RunSettings) -> None:
+def _require_same_fleet(run: Run) -> None:
+    if fleet := run.engine.large_fleet:
+        if read_json(run.folder.manifest).get("fleet", fleet.fingerprint) != fleet.fingerprint:
+            raise InputError("cannot resume: the data has changed")
+        run.folder.note({"fleet": fleet.fingerprint})
+
+
+def _require_fitting(run: Run, met: Sequence[Description], settings: RunSettings) -> None:
     """Where a client has not told all, only it can see whether its data fits the schema."""
-    nodes = (n for n, own in enumerate(run.roster) if own.unnamed_classes or settings.schema_)
+    heard = zip(run.surveyed, met, strict=True) if run.engine.large_fleet else enumerate(met)
+    nodes = (node for node, own in heard if own.unnamed_classes or settings.schema_)
     asks = run.addressed((Message(RecordDict(), node, CHECK) for node in nodes), 0)
     replies = list(run.engine.deliver(asks))
     faults = [f"{run.roster[s.client].name}: {r.error.reason}" for s, r in replies if r.has_error()]
     require_none(faults, "the clients' data do not fit the schema: ")
 
 
-def _doubts(run: Run, settings: RunSettings, schema: Schema) -> tuple[str, ...]:
+def _doubts(
+    run: Run, met: Sequence[Description], settings: RunSettings, schema: Schema
+) -> tuple[str, ...]:
     """Say before round 1 what the agreement has left out, and what looks miscoded."""
     natural = settings.deployed or getattr(settings, "shift", "natural") == "natural"
-    doubts = [*schema.notes, *(other_codings(run.roster) if natural else ())]
-    if natural and (guarded := [own.name for own in run.roster if own.would_withhold]):
+    doubts = [*schema.notes, *(other_codings(met) if natural else ())]
+    if len(run.surveyed) < len(run.training):
+        doubts.append(
+            f"the schema and the sums before round 1 come from a seeded sample of {len(met):,} of "
+            f"the {len(run.training):,} training clients, and a category that none of them holds "
+            "is read as a gap"
+        )
+    if natural and (guarded := [own.name for own in met if own.would_withhold]):
         doubts.append(
             f"a deployment would differ: under min-count, {listing(guarded, 3)} "
             "would withhold rare names or columns, which `fedcond site check` shows"

@@ -1,11 +1,12 @@
 """The one round loop. It drives a Strategy's public methods, and adds what `start` lacks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType
 
 from fedcond.errors import InputError, RunError
+from fedcond.partitions.population import sample_clients
 from fedcond.strategies.core.weights import Weights, added, from_record, number, to_record, unpack
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.server.agreements import agree_on_scaling, survey
@@ -14,6 +15,7 @@ from fedcond_app.server.results import Results
 from fedcond_app.server.run import Run
 from fedcond_app.server.trackers import Trackers
 from fedcond_app.storage.checkpoints import Score
+from fedcond_app.storage.kept import write_kept
 from fedcond_app.transport.messages import text_of
 
 _MOST_MASKED = 8_000_000  # which travel as one record, within the gateway's limit
@@ -22,16 +24,24 @@ _MOST_MASKED = 8_000_000  # which travel as one record, within the gateway's lim
 class RoundLoop:
     def __init__(self, run: Run, setup: ModelSetup, trackers: Trackers) -> None:
         self._run, self._settings, self._trackers = run, setup.settings, trackers
+        self.device = run.engine.client_device(self._settings.device, run.context)
         self._build(setup)
         self._moved_when_scored = self._reported = 0
         self._tally: Weights = {}
+        self._evaluation_rounds = self._settings.evaluation_rounds()
+        count = self._settings.eval_clients or len(run.roster)
+        self._evaluated = sample_clients(run.seen, count, self._settings.seed, "evaluation")
 
     def _build(self, setup: ModelSetup) -> None:
-        run, nodes = self._run, sum(client.seen for client in self._run.roster)
-        trained = {client.cluster for client in run.roster if client.seen}
-        homes = {node: c.cluster for node, c in enumerate(run.roster) if c.cluster in trained}
-        self.setup, self.method = setup, setup.method(run.store, nodes, homes)
-        self._grid = ClientGrid(run, self._settings.quorum, setup.schema, self.method.fault)
+        run, nodes, homes = self._run, len(self._run.training), {}
+        if setup.choice.kind.reference:
+            trained = {client.cluster for client in run.roster if client.seen}
+            homes = {node: c.cluster for node, c in enumerate(run.roster) if c.cluster in trained}
+        self.setup = setup
+        self.method = setup.method(run.store, nodes, homes, bool(run.engine.large_fleet))
+        self.cohorts = setup.cohort_plan(self.device)
+        run.cohort_size = self.cohorts.size
+        self._grid = ClientGrid(run, self._settings.quorum, setup.schema, self.method.vet)
         if self._settings.secure_aggregation:
             from fedcond_app.server.secure_grid import SecureGrid
 
@@ -76,6 +86,8 @@ class RoundLoop:
         run.tell(last=True)
         for _ in self._grid.exchange((), self._evaluations(now), self._record):
             pass
+        if run.engine.shares_disk:
+            write_kept(run.folder, self._grid.kept)
         run.tick()
         self._report()
 
@@ -97,12 +109,17 @@ class RoundLoop:
             self._run.progress.idle_rounds.append(server_round)
 
     def _evaluations(self, server_round: int) -> Iterable[Message]:
-        if not (self._run.context.last or server_round in self._settings.evaluation_rounds()):
+        if not (self._run.context.last or server_round in self._evaluation_rounds):
             return ()
         method, arrays, progress = self.method, self._arrays, self._run.progress
         self._moved_when_scored = progress.bytes_up + progress.bytes_down
-        served = ((node, method.serve(node, arrays)) for node in range(len(self._run.roster)))
+        served = ((node, method.serve(node, arrays)) for node in self._asked())
         return (method.message(*own, server_round, kind=MessageType.EVALUATE) for own in served)
+
+    def _asked(self) -> Sequence[int]:
+        """A real site gets its model with the last evaluation, so that leaves none out."""
+        everyone = self._run.context.last and self._settings.deployed
+        return range(len(self._run.roster)) if everyone else self._evaluated
 
     def _record(self, reply: Message) -> None:
         content, progress = reply.content, self._run.progress
@@ -122,16 +139,17 @@ class RoundLoop:
         )
 
     def results(self) -> Results:
-        return Results(self._run.roster, self._run.progress, self.setup.schema, self._tally)
+        run = self._run
+        return Results(run.roster, self._asked(), run.progress, self.setup.schema, self._tally)
 
     def _report(self) -> None:
         run = self._run
         run.announce()
         if self._reported < len(run.progress.scores):
-            self._reported = len(run.progress.scores)
             results = self.results()
-            results.write_metrics(run.folder)
-            self._trackers.log(results)
+            results.write_metrics(run.folder, self._reported)
+            self._trackers.log(results, self._reported)
+            self._reported = len(run.progress.scores)
 
     def _resume(self) -> None:
         if obstacle := self.method.resume_obstacle():
@@ -139,13 +157,12 @@ class RoundLoop:
         checkpoint = self._run.resume()
         self._take_up(checkpoint.method_state)
         # Flower's mods compare the order of names, which the file has not kept.
-        names = dict.fromkeys([*self.setup.start, *checkpoint.weights])
+        names = dict.fromkeys([*self.setup.blueprint.names, *checkpoint.weights])
         self._arrays = to_record({name: checkpoint.weights[name] for name in names})
 
 
 def _require_room(setup: ModelSetup, participants: int) -> None:
     if participants < 2:
         raise InputError("secure-aggregation needs at least two clients in each round")
-    size = sum(array.size for array in setup.start.values())
-    if setup.settings.deployed and size > _MOST_MASKED:
+    if setup.settings.deployed and (size := setup.blueprint.size) > _MOST_MASKED:
         raise InputError(f"a site can mask {_MOST_MASKED:,} weights, and the model has {size:,}")

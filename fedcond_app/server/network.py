@@ -5,7 +5,7 @@ from typing import Any
 from fedcond.errors import RunError, listing
 from fedcond.partitions.schema import Schema
 from fedcond_app.config.settings import Settings
-from fedcond_app.learning.machine import one_thread_each
+from fedcond_app.learning.machine import device_for, one_thread_each
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.server.loop import RoundLoop
 from fedcond_app.server.privacy import privacy_spent
@@ -22,7 +22,9 @@ def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
         if settings.embedding and setup.statistic and run.engine.shares_disk:
             from fedcond_app.learning.embedding import backbone
 
-            backbone(settings)  # a missing one is bad input, not every client's failure
+            backbone(
+                settings, setup.device
+            )  # a missing one is bad input, not every client's failure
         trackers = Trackers(run, settings)
         with trackers.following() as summary:
             (loop := RoundLoop(run, setup, trackers)).run()
@@ -57,6 +59,8 @@ def _outcome(run: Run, settings: Settings, loop: RoundLoop) -> Outcome:
     entries: dict[str, Any] = {
         "versions": versions(),
         "server_optimizer": optimizer,
+        "device": loop.device,
+        "cohort_size": loop.cohorts.size,
         "notes": _notes(run, settings, loop, results),
         **results.entries(settings, loop.method.latest_peers()),
         "stopped_after": stopped,
@@ -81,7 +85,22 @@ def _notes(run: Run, settings: Settings, loop: RoundLoop, results: Results) -> l
         if len(idle) == progress.round:
             raise RunError(f"{method} returned no model in any round, so nothing is trained")
         notes.append(f"the method returned no model in round(s) {listing(idle)}")
-    if absent := [c.name for node, c in enumerate(run.roster) if node not in results.final]:
-        count, names = f"{len(absent)} of {len(run.roster)} clients", listing(absent)
+    if absent := [run.roster[node].name for node in results.asked if node not in results.final]:
+        count, names = f"{len(absent)} of {len(results.asked)} clients", listing(absent)
         notes.append(f"{count} failed the last evaluation, and no figure has them: {names}")
-    return notes + results.notes(settings)
+    if len(results.asked) < len(run.roster):
+        notes.append(
+            f"the figures are those of {len(results.asked):,} of {len(run.roster):,} clients"
+        )
+    return notes + results.notes(settings) + _on_speed(run, settings, loop)
+
+
+def _on_speed(run: Run, settings: Settings, loop: RoundLoop) -> list[str]:
+    notes = []
+    if loop.cohorts.obstacle:
+        notes.append(f"clients trained one at a time, because {loop.cohorts.obstacle}")
+    elif run.progress.trained_alone:
+        notes.append(f"clients trained one at a time where {settings.method} adds to their steps")
+    if (settings.device, loop.device) == ("auto", "cpu") and device_for("auto").type == "cuda":
+        notes.append("Ray gave the clients no GPU: set client-resources-num-gpus to use this one")
+    return notes

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from itertools import groupby
 from statistics import fmean
@@ -17,7 +18,7 @@ from fedcond_app.config.settings import RunSettings, Settings
 from fedcond_app.learning.measures import OF_CLASSES, OF_QUANTITIES
 from fedcond_app.learning.tallies import is_unbalanced, pooled
 from fedcond_app.storage.checkpoints import Progress, Score
-from fedcond_app.storage.files import write_csv
+from fedcond_app.storage.files import extend_csv, write_csv
 from fedcond_app.storage.run_folder import RunFolder
 
 
@@ -35,12 +36,21 @@ class Results:
     """`tally` is the sum of the training clients' counts at the last evaluation."""
 
     def __init__(
-        self, roster: Sequence[Description], progress: Progress, schema: Schema, tally: Weights
+        self,
+        roster: Sequence[Description],
+        asked: Sequence[int],
+        progress: Progress,
+        schema: Schema,
+        tally: Weights,
     ) -> None:
         self._roster, self._progress, self._schema, self._tally = roster, progress, schema, tally
         self._names = OF_QUANTITIES if schema.regression else OF_CLASSES
         self.followed = ("mae",) if schema.regression else ("accuracy", "auroc")
-        self.final = {s.client: s for s in progress.scores if s.round == progress.round}
+        self.asked = asked
+
+    @cached_property
+    def final(self) -> dict[int, Score]:
+        return {s.client: s for s in self._progress.scores if s.round == self._progress.round}
 
     @property
     def lead(self) -> str:
@@ -86,7 +96,7 @@ class Results:
             "unseen_steps": _mean(score.steps for score in unseen),
             blind: _mean(score.facts.get(blind) for score in unseen),
             others: _mean(score.facts.get(others) for score in seen),
-            "missing_clients": len(roster) - len(self.final),
+            "missing_clients": len(self.asked) - len(self.final),
             "adjusted_rand_index": _rand_index(roster, seen),
             "own_cluster_peers": _mean(drawn),
             **self._progress.model_dump(include={"bytes_up", "bytes_down", "evaluation_bytes"}),
@@ -116,16 +126,19 @@ class Results:
         metrics = self.final[client].metrics
         return "brier" in metrics and "auroc" not in metrics
 
-    def curve(self) -> list[dict[str, Any]]:
+    def curve(self, first_score: int = 0) -> list[dict[str, Any]]:
         points = []
-        for server_round, group in groupby(self._progress.scores, lambda score: score.round):
+        for server_round, group in groupby(
+            self._progress.scores[first_score:], lambda score: score.round
+        ):
             means = self._means(scores := list(group), self.followed)
             points.append({"round": server_round, **means, "bytes": scores[0].bytes_moved})
         return points
 
     def _clients(self) -> list[dict[str, Any]]:
         entries = []
-        for index, client in enumerate(self._roster):
+        for index in self.asked:
+            client = self._roster[index]
             own = client.model_dump(include={"cluster", "seen", "train_examples", "test_examples"})
             entry = {"client": client.name, **own, **dict.fromkeys(self._names)}
             if score := self.final.get(index):
@@ -136,18 +149,21 @@ class Results:
             entries.append(entry)
         return entries
 
-    def write_metrics(self, folder: RunFolder) -> None:
+    def write_metrics(self, folder: RunFolder, first_score: int) -> None:
         first, *later = self._names
         names = (first, "rmse" if self._schema.regression else "loss")
         later = [name for name in later if name not in names]
         header = ("round", "client", "cluster", "seen", *names, "steps", "bytes", "seconds", *later)
         rows = (
             (s.round, c.name, c.cluster, c.seen, *a, s.steps, s.bytes_moved, s.seconds, *b)
-            for s in self._progress.scores
+            for s in self._progress.scores[first_score:]
             for c in [self._roster[s.client]]
             for a, b in [(map(s.metrics.get, names), map(s.metrics.get, later))]
         )
-        write_csv(folder.metrics, header, rows)
+        if first_score:
+            extend_csv(folder.metrics, rows)
+        else:
+            write_csv(folder.metrics, header, rows)
 
     def _split(self, scores: Collection[Score]) -> tuple[list[Score], list[Score]]:
         seen = [score for score in scores if self._roster[score.client].seen]

@@ -4,11 +4,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from typing import Any
 
+import numpy as np
 from flwr.app import Message, RecordDict
 
 from fedcond.errors import InputError, RunError
+from fedcond.partitions.dataset import Array
 from fedcond.partitions.description import Description
 from fedcond.strategies.core.weights import Weights
 from fedcond_app.config.settings import RunSettings
@@ -42,10 +45,26 @@ class Run:
         token = read_json(folder.manifest)["token"]
         self.context = RoundContext(token=token, folder=shared, revision=settings.revision)
         self.roster: Sequence[Description] = ()
+        self.seen: Array = np.zeros(0, bool)  # by client, whether it trains
+        self.training: list[int] = []
+        self.cohort_size = 0  # 0: each client is on its own
+        self._cohorts = count()
         self.progress = Progress()
         self.checkpoints = Checkpoints(folder.checkpoints)
         self.store = DiskStore(folder.server_store, durable=not engine.shares_disk)
         self._clock = time.perf_counter()
+
+    def seat(self, met: Sequence[Description]) -> None:
+        fleet = self.engine.large_fleet
+        self.roster = fleet.roster if fleet else met
+        self.seen = fleet.seen if fleet else np.array([client.seen for client in met])
+        self.training = np.flatnonzero(self.seen).tolist()
+        self.engine.seat(self.roster)
+
+    @property
+    def surveyed(self) -> list[int]:
+        """The clients whose sums are taken before round 1."""
+        return self.engine.large_fleet.sample if self.engine.large_fleet else self.training
 
     def enter(self, server_round: int) -> None:
         kept = tuple(self.checkpoints.rounds())
@@ -60,15 +79,26 @@ class Run:
         self.context = self.context.model_copy(update=news)
 
     def addressed(self, messages: Iterable[Message], server_round: int) -> Iterator[ClientMessage]:
-        now, veterans = self.context, set(self.progress.took_part)
+        now, veterans = self.context, self.progress.took_part
 
         @cache
         def context(trains: bool, took_part: bool) -> RoundContext:
             own = {"round": server_round, "trains": trains, "took_part": took_part}
             return now.model_copy(update=own)
 
-        nodes = ((message, message.metadata.dst_node_id) for message in messages)
-        return (ClientMessage(m, context(self.roster[n].seen, n in veterans)) for m, n in nodes)
+        for message, cohort in self._with_cohorts(messages):
+            node = message.metadata.dst_node_id
+            yield ClientMessage(message, context(bool(self.seen[node]), node in veterans), cohort)
+
+    def _with_cohorts(self, messages: Iterable[Message]) -> Iterator[tuple[Message, int | None]]:
+        """Cohorts follow from the order of the messages alone, so no engine can change a bit."""
+        cohort, members = None, set[int]()
+        for message in messages:
+            node = message.metadata.dst_node_id
+            if self.cohort_size and (len(members) in (0, self.cohort_size) or node in members):
+                cohort, members = next(self._cohorts), set()
+            members.add(node)
+            yield message, cohort
 
     def tick(self, *, counted: bool = True) -> None:
         now = time.perf_counter()
@@ -112,7 +142,10 @@ class Run:
             context = self.context.model_copy(update=news)
             return ClientMessage(Message(RecordDict(), node, REWIND), context)
 
-        for sent, reply in list(self.engine.deliver(map(rewind, range(len(self.roster))))):
+        asked: Iterable[int] = range(len(self.roster))
+        if self.engine.shares_disk:
+            asked = sorted(progress.took_part | self.folder.clients_with_files())
+        for sent, reply in list(self.engine.deliver(map(rewind, asked))):
             name = self.roster[sent.client].name
             # Only damage is a reason to go further back; a silent client may return.
             if reply.has_error():

@@ -45,7 +45,7 @@ class _LostEarlyError(Exception):
 class SecureGrid(ClientGrid):
     def __init__(self, run: Run, quorum: float, schema: Schema, buffers: Collection[str]) -> None:
         super().__init__(run, quorum, schema, lambda _: None)
-        self._most = max(client.train_examples for client in run.roster if client.seen)
+        self._most = max(run.roster[node].train_examples for node in run.training)
         self._terms = ConfigRecord({"most-examples": self._most, "buffers": sorted(buffers)})
 
     def exchange(

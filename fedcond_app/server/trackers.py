@@ -18,20 +18,17 @@ class Trackers:
     def __init__(self, run: Run, settings: Settings) -> None:
         self._board = _TensorBoard(run) if settings.tensorboard else None
         self._mlflow = _Mlflow(run, settings) if settings.mlflow else None
-        self._logged = 0
 
-    def log(self, results: Results) -> None:
+    def log(self, results: Results, first_score: int) -> None:
         if not (self._board or self._mlflow):
             return
-        curve = results.curve()
         points = [
             (f"{metric}/{tag}", point[key], point["round"])
-            for point in curve[self._logged :]
+            for point in results.curve(first_score)
             for metric in results.followed
             for tag, key in (("training", metric), ("unseen", f"unseen_{metric}"))
             if point[key] is not None
         ]
-        self._logged = len(curve)
         if self._board:
             self._board.log(points)
         if self._mlflow:

@@ -15,7 +15,6 @@ from fedcond.strategies.core.weights import Weights
 from fedcond_app.config.settings import RunSettings
 from fedcond_app.learning.decisions import conformal_reach, decide, misses
 from fedcond_app.serving.inputs import read_inputs, read_reference
-from fedcond_app.storage.files import read_arrays
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -85,10 +84,10 @@ class Predictor(ABC):
         return misses(self.predictions(schema.inputs(samples)), labels)
 
 
-def stored_misses(file: Path | None) -> Weights:
-    if file is None or not file.exists():
+def stored_misses(kept: Weights) -> Weights:
+    if "misses" not in kept:
         raise InputError(f"this folder holds no calibration for the site: {NEEDS_ROWS}")
-    return read_arrays(file)
+    return kept
 
 
 def _answers(predicted: Array, schema: Schema, threshold: float | None) -> dict[str, Any]:

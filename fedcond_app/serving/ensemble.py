@@ -19,6 +19,7 @@ from fedcond_app.learning.decisions import own_threshold
 from fedcond_app.serving.answers import Predictor, stored_misses
 from fedcond_app.storage.card import Card
 from fedcond_app.storage.files import read_arrays
+from fedcond_app.storage.kept import read_kept
 from fedcond_app.storage.run_folder import RunFolder
 
 
@@ -73,4 +74,4 @@ class EnsembleModel(Predictor):
 
     def _calibrated(self) -> tuple[Predictor, Weights]:
         entry = self.card.clients.get(self.site or "")
-        return self, stored_misses(self.folder.calibration(entry.index) if entry else None)
+        return self, stored_misses(read_kept(self.folder, entry.index, 0) if entry else {})

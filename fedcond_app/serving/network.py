@@ -21,13 +21,14 @@ from fedcond_app.learning.decisions import misses, own_threshold
 from fedcond_app.learning.machine import one_thread_each
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import scaled
-from fedcond_app.learning.tensors import predict_logits
+from fedcond_app.learning.tensors import load_weights, predict_logits
 from fedcond_app.serving.answers import Predictor, stored_misses
 from fedcond_app.serving.exports import as_onnx, as_program
 from fedcond_app.serving.inputs import read_inputs, read_reference
 from fedcond_app.storage.card import Card
 from fedcond_app.storage.checkpoints import Checkpoints
 from fedcond_app.storage.files import read_arrays, write_bytes
+from fedcond_app.storage.kept import read_kept
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.storage.store import DiskStore
 from fedcond_app.transport.messages import allow_messages
@@ -45,7 +46,7 @@ class ClientModel(Predictor):
     training_steps: int = 0  # what it cost a new site
     labelled: bool = True  # false for a new site that was served from its inputs alone
     threshold: float | None = None
-    _misses_file: Path | None = None
+    _kept: Weights | None = None
     _held_out: Callable[[], tuple["ClientModel", Weights]] | None = None  # a new site's
 
     @property
@@ -79,7 +80,7 @@ class ClientModel(Predictor):
         write_bytes(Path(path), write(self._setup, self._module, self.threshold))
 
     def _calibrated(self) -> tuple[Predictor, Weights]:
-        return self._held_out() if self._held_out else (self, stored_misses(self._misses_file))
+        return self._held_out() if self._held_out else (self, stored_misses(self._kept or {}))
 
 
 class SavedNetwork:
@@ -95,23 +96,22 @@ class SavedNetwork:
             raise InputError("say whose model to use: --client NAME, or --reference DATA")
         entry = clients.get(next(iter(clients)) if name is None else name)
         if entry is None:
-            raise InputError(f"the run has no client {name!r}; {suggestion(str(name), clients)}")
+            among = " among those that it evaluated" * bool(settings.eval_clients)
+            hint = suggestion(str(name), clients)
+            raise InputError(f"the run has no client {name!r}{among}; {hint}")
         file = self._folder.weights
         if entry.model_sha256 and (self._setup.choice.kind.Client.personal or not file.exists()):
             file = self._folder.personal_model(entry.model_sha256)
-        statistic = self._folder.statistic(entry.index, settings.task_of(self._rounds))
-        needed = [file, statistic] if self._setup.statistic else [file]
+        kept = read_kept(self._folder, entry.index, settings.task_of(self._rounds))
+        lacks_vector = bool(self._setup.statistic) and "statistic" not in kept
         at_the_server = settings.deployed and self._folder.manifest.exists()
-        if at_the_server and not all(map(Path.exists, needed)):
+        if at_the_server and (lacks_vector or not file.exists()):
             raise InputError(f"the model of {name} stays at that site: use its state folder there")
-        vector = None
-        if self._setup.statistic:
-            vector = scaled(read_arrays(statistic)["statistic"], self._card.scaling)
-        model, calibration = (
-            self._model(read_arrays(file), vector),
-            self._folder.calibration(entry.index),
-        )
-        return replace(model, threshold=entry.threshold, _misses_file=calibration)
+        if lacks_vector:
+            raise InputError(f"{self._folder.path} has lost the statistic of client {name}")
+        vector = scaled(kept["statistic"], self._card.scaling) if self._setup.statistic else None
+        model = self._model(read_arrays(file), vector)
+        return replace(model, threshold=entry.threshold, _kept=kept)
 
     def new_site(self, reference: str | Path) -> ClientModel:
         """Serve a site that never took part as the method serves an unseen client."""
@@ -159,7 +159,9 @@ class SavedNetwork:
         fixed = self._setup.blueprint.anatomy.fixed
         allow_messages()
         store = DiskStore(folder.server_store).at(rounds, rounds + 1)
-        method = self._setup.method(store, len(self._card.clients), {})
+        method = self._setup.method(
+            store, max(len(self._card.clients), self._setup.settings.clients), {}
+        )
         checkpoints = Checkpoints(folder.checkpoints)
         if method.Client.personal and rounds in checkpoints.rounds():
             method.restore(checkpoints.load(rounds).method_state)
@@ -170,8 +172,9 @@ class SavedNetwork:
         module = self._setup.blueprint.for_work(self._setup.device)
         if vector is not None:
             set_vector(module, np.asarray(vector))
-        whole, given = (
-            self._setup.predictor(module, weights).eval(),
-            self._setup.threshold(module, None),
+        setup = self._setup
+        load_weights(module, weights, setup.blueprint.anatomy.fixed)
+        given = own_threshold(setup.settings, setup.schema, None)
+        return ClientModel(
+            setup, setup.with_read_out(module, weights).eval(), steps, threshold=given
         )
-        return ClientModel(self._setup, whole, steps, threshold=given)

@@ -1,4 +1,4 @@
-"""The server's checkpoints: one file each, of which the last two are kept."""
+"""The server's checkpoints, of which the last two are kept, and the history that they share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from fedcond_app.storage.card import Scaling
 from fedcond_app.storage.files import read_arrays, write_arrays
 
 _KEPT = 2
+_HISTORY = {"scores", "failures"}
 
 
 class Score(BaseModel):
@@ -51,10 +52,12 @@ class Progress(BaseModel):
     scaling: Scaling | None = None
     agreed: dict[str, list[float]] = {}
     statistic: str | None = None  # what the survey has made of `auto`
-    took_part: set[int] = set()
+    took_part: set[int] = set()  # the clients that must have files of this run
+    trained_alone: bool = False  # whether the method has trained in a way that no cohort takes
     idle_rounds: list[int] = []  # in which a method that takes in models returned none
     scores: list[Score] = []
     failures: list[Failure] = []
+    chapters: int = 0  # files of history that hold the scores and failures so far
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._scores = self._failures = 0  # how many the history holds
 
     def rounds(self) -> list[int]:
         """Return the rounds on disk, the latest first."""
@@ -75,22 +79,51 @@ class Checkpoints:
         return sorted((int(tag) for tag in tags if tag.isdigit()), reverse=True)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        progress = np.frombuffer(checkpoint.progress.model_dump_json().encode(), dtype=np.uint8)
+        progress = checkpoint.progress
+        self._add_history(progress)
         arrays = prefixed("model/", checkpoint.weights)
         arrays |= prefixed("method/", checkpoint.method_state)
-        file = self._file(checkpoint.progress.round)
-        write_arrays(file, {**arrays, "progress": progress}, durable=True)
+        arrays |= _as_arrays(progress.model_dump_json(exclude=_HISTORY))
+        write_arrays(self._file(progress.round), arrays, durable=True)
         for old in self.rounds()[_KEPT:]:
             self._file(old).unlink()
 
     def load(self, server_round: int) -> Checkpoint:
         arrays = read_arrays(self._file(server_round))
-        progress = Progress.model_validate_json(arrays["progress"].tobytes())
+        progress = _progress(arrays)
+        self._scores = self._failures = 0  # format 1 holds them in the checkpoint itself
+        for number in range(progress.chapters):
+            chapter = _progress(read_arrays(self._chapter(number)))
+            progress.scores += chapter.scores
+            progress.failures += chapter.failures
+            self._scores, self._failures = len(progress.scores), len(progress.failures)
         return Checkpoint(progress, under("model/", arrays), under("method/", arrays))
 
     def drop_after(self, server_round: int) -> None:
         for later in (tag for tag in self.rounds() if tag > server_round):
             self._file(later).unlink()
 
+    def _add_history(self, progress: Progress) -> None:
+        """Write each score and failure once, so that a checkpoint does not grow with the rounds."""
+        news = Progress(
+            scores=progress.scores[self._scores :], failures=progress.failures[self._failures :]
+        )
+        if news.scores or news.failures:
+            arrays = _as_arrays(news.model_dump_json(include=_HISTORY))
+            write_arrays(self._chapter(progress.chapters), arrays, durable=True)
+            progress.chapters += 1
+            self._scores, self._failures = len(progress.scores), len(progress.failures)
+
+    def _chapter(self, number: int) -> Path:
+        return self._folder.with_name("history") / f"{number:06d}.safetensors"
+
     def _file(self, server_round: int) -> Path:
         return self._folder / f"round-{server_round:06d}.safetensors"
+
+
+def _as_arrays(progress: str) -> Weights:
+    return {"progress": np.frombuffer(progress.encode(), dtype=np.uint8)}
+
+
+def _progress(arrays: Weights) -> Progress:
+    return Progress.model_validate_json(arrays["progress"].tobytes())

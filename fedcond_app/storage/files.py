@@ -7,13 +7,14 @@ import os
 import re
 import uuid
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import save_file
 
 from fedcond.errors import InputError, RunError
 from fedcond.partitions.dataset import Array
@@ -28,17 +29,25 @@ class DamagedError(InputError):
 
 def write_bytes(path: Path, data: bytes, *, durable: bool = False, mode: int = 0o666) -> None:
     """Replace a file at once. `durable` also makes it outlast a power cut, at a cost."""
+    with _drafted(path, durable, mode) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def _drafted(path: Path, durable: bool, mode: int = 0o666) -> Iterator[Path]:
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
-            if durable:
-                file.flush()
+        draft.touch(mode, exist_ok=False)
+        allowed = draft.stat().st_mode
+        yield draft
+        draft.chmod(allowed)  # safetensors makes the file anew, for its owner alone
+        if durable:
+            with draft.open("rb") as file:
                 os.fsync(file.fileno())
         draft.replace(path)
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror or error}") from None
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write {path}: {getattr(error, 'strerror', '') or error}") from None
     finally:
         if draft.exists():
             draft.unlink()
@@ -63,7 +72,8 @@ def write_arrays(path: Path, arrays: Mapping[str, Array], *, durable: bool = Fal
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     # One key, because safetensors writes several in random order.
     label = json.dumps({"format": FORMAT, "crc32": _checksum(dense)})
-    write_bytes(path, save(dense, {"fedcond": label}), durable=durable)
+    with _drafted(path, durable) as draft:
+        save_file(dense, draft, {"fedcond": label})
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
@@ -81,11 +91,22 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    write_bytes(path, _as_csv([header, *rows]))
+
+
+def extend_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+    """It is not atomic, so its file must be one that a resume writes anew."""
+    try:
+        with path.open("ab") as file:
+            file.write(_as_csv(rows))
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _as_csv(rows: Iterable[Sequence[Any]]) -> bytes:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(as_cell, header))
-    writer.writerows(map(as_cell, row) for row in rows)
-    write_bytes(path, text.getvalue().encode())
+    csv.writer(text, lineterminator="\n").writerows(map(as_cell, row) for row in rows)
+    return text.getvalue().encode()
 
 
 def as_cell(value: Any) -> Any:

@@ -72,6 +72,7 @@ class RunFolder:
         self.metrics = path / "metrics.csv"
         self.card = path / "model.json"
         self.weights = path / "model.safetensors"
+        self.kept = path / "clients.safetensors"
         self.checkpoints = path / "checkpoints"
         self.server_store = path / "server"
         self.scratch = path / "scratch"
@@ -82,6 +83,9 @@ class RunFolder:
 
     def client(self, index: int) -> Path:
         return self.path / "clients" / str(index)
+
+    def clients_with_files(self) -> set[int]:
+        return {int(own.name) for own in self.path.glob("clients/*/") if own.name.isdigit()}
 
     def statistic(self, index: int, task: int) -> Path:
         return self.client(index) / f"statistic-{task}.safetensors"
@@ -94,8 +98,8 @@ class RunFolder:
         return self.path / "models" / f"{sha256}.safetensors"
 
     def owns(self, path: Path) -> bool:
-        files = (self.manifest, self.result, self.metrics, self.card, self.weights)
-        folders = (self.checkpoints, self.server_store, self.path / "clients", self.path / "models")
+        files = (self.manifest, self.result, self.metrics, self.card, self.weights, self.kept)
+        folders = (self.path / n for n in ("checkpoints", "history", "server", "clients", "models"))
         return any(path.resolve().is_relative_to(own.resolve()) for own in (*files, *folders))
 
     def admit(self, settings: Kind, free: frozenset[str] = frozenset()) -> Kind:
@@ -107,6 +111,8 @@ class RunFolder:
             return settings
         before = settings.parse(as_stored(read_json(self.manifest)["settings"])).as_config()
         settings = settings.replacing(revision=before["revision"])
+        if getattr(settings, "cohort", None) == "auto":
+            settings = settings.replacing(cohort=before["cohort"])
         decided = before  # what `auto` came to is no change
         with suppress(DamagedError):
             decided = before | read_json(self.result).get("config", {})

@@ -15,6 +15,7 @@ class DiskStore:
         self._folder, self._prefix, self._durable = folder, prefix, durable
         self._completed = self._writing = 0
         self._kept: Collection[int] = ()
+        self.has_written = False
 
     def at(self, completed: int, writing: int, kept: Collection[int] = ()) -> "DiskStore":
         """Read as of round `completed`, tag writes `writing`, and spare what `kept` rounds need."""
@@ -26,7 +27,7 @@ class DiskStore:
         return None if file is None else read_arrays(file)
 
     def put(self, name: str, weights: Weights) -> None:
-        place = self._place(name)
+        place, self.has_written = self._place(name), True
         write_arrays(place / f"{self._writing}.safetensors", weights, durable=self._durable)
         versions = _versions(place)
         needed = {_as_of(versions, r) for r in (*self._kept, self._completed, self._writing)}

@@ -96,7 +96,7 @@ class DeployedSites(Engine):
                 self._node_by_name[told.name] = node
 
     def _ask_who(self, nodes: list[int], context: RoundContext) -> dict[int, Message]:
-        messages = introductions(len(nodes), context)
+        messages = introductions(range(len(nodes)), context)
         shipment = ship(self._grid, messages, dict(enumerate(nodes)), self._timeout)
         collect(self._grid, shipment, self._timeout, _POLL_SECONDS)
         return {node: shipment.replies[place] for place, node in enumerate(nodes)}

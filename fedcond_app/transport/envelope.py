@@ -22,6 +22,7 @@ def pack_messages(messages: Sequence[ClientMessage]) -> RecordDict:
     for entry, sent in zip(entries, messages, strict=True):
         kind = sent.message.metadata.message_type
         entry |= {"client": sent.client, "type": kind, "context": places[id(sent.context)]}
+        entry |= {} if sent.cohort is None else {"cohort": sent.cohort}
     listed = [context.model_dump() for context in contexts.values()]
     content.update(text_record(manifest=json.dumps({"entries": entries, "contexts": listed})))
     return content
@@ -31,7 +32,11 @@ def unpack_messages(content: RecordDict) -> list[ClientMessage]:
     manifest = json.loads(text_of(content, "manifest"))
     contexts = [RoundContext.model_validate(context) for context in manifest["contexts"]]
     return [
-        ClientMessage(Message(_content(e, content), e["client"], e["type"]), contexts[e["context"]])
+        ClientMessage(
+            Message(_content(e, content), e["client"], e["type"]),
+            contexts[e["context"]],
+            e.get("cohort"),
+        )
         for e in manifest["entries"]
     ]
 

@@ -1,6 +1,8 @@
 """A message to one client, with what the round loop tells every client beside it."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby, islice
 
 from flwr.app import ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
@@ -16,6 +18,10 @@ SURVEY = "query.survey"
 CHECK = "query.check"
 KEYS = "query.keys"  # the stages of secure aggregation that carry no data
 REWIND = "query.rewind"
+DEVICE = "query.device"
+
+# What a simulated host tells the server beside a reply. Neither mods nor strategies see it.
+ASIDE, KEPT = "fedcond/aside", "fedcond/kept"
 
 
 class RoundContext(BaseModel, frozen=True):
@@ -37,10 +43,17 @@ class RoundContext(BaseModel, frozen=True):
 class ClientMessage:
     message: Message
     context: RoundContext
+    cohort: int | None = None  # neighbours with one number are answered together
 
     @property
     def client(self) -> int:
         return self.message.metadata.dst_node_id
+
+
+def in_cohorts(messages: Iterable[ClientMessage]) -> Iterator[list[ClientMessage]]:
+    for cohort, members in groupby(messages, lambda sent: sent.cohort):
+        while group := list(islice(members, 1 if cohort is None else None)):
+            yield group
 
 
 def failure(message: Message, reason: str) -> Message:

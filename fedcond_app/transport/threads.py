@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import islice
@@ -14,7 +14,7 @@ from fedcond.partitions.population import Population
 from fedcond_app.config.settings import RunSettings
 from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.transport.engine import Simulation
-from fedcond_app.transport.messages import ClientMessage, failure
+from fedcond_app.transport.messages import ClientMessage, RoundContext, failure, in_cohorts
 
 _QUEUED_PER_WORKER = 8
 
@@ -24,41 +24,44 @@ def usable_cpus() -> int:
 
 
 class Handler(Protocol):
-    def handle(self, sent: ClientMessage) -> Message: ...
+    def handle(self, cohort: Sequence[ClientMessage]) -> list[Message]: ...
 
     def cancel(self) -> None: ...
 
 
 class Workers:
     def __init__(self, host: Handler, count: int, timeout: float | None = None) -> None:
-        self._host, self._timeout = host, timeout
-        self._window = _QUEUED_PER_WORKER * count
+        self._host, self._count, self._timeout = host, count, timeout
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="fedcond-client")
 
     def deliver(self, messages: Iterable[ClientMessage]) -> Iterator[tuple[ClientMessage, Message]]:
-        waiting = iter(messages)
-        running: deque[tuple[ClientMessage, Future[Message]]] = deque()
+        waiting = in_cohorts(messages)
+        running: deque[tuple[list[ClientMessage], set[int], Future[list[Message]]]] = deque()
         while True:
-            for sent in islice(waiting, self._window - len(running)):
-                earlier = [future for other, future in running if other.client == sent.client]
-                running.append((sent, self._pool.submit(self._after, earlier, sent)))
+            for cohort in islice(waiting, _QUEUED_PER_WORKER * self._count - len(running)):
+                clients = {sent.client for sent in cohort}
+                earlier = [future for _, others, future in running if others & clients]
+                running.append((cohort, clients, self._pool.submit(self._after, earlier, cohort)))
             if not running:
                 return
-            sent, future = running.popleft()
+            cohort, _, future = running.popleft()
             try:
-                reply = future.result(self._timeout)
+                replies = future.result(self._timeout)
             except TimeoutError:
                 future.cancel()
-                reply = failure(sent.message, f"no reply within {self._timeout:g} s")
-            yield sent, reply
+                late = f"no reply within {self._timeout:g} s"
+                replies = [failure(sent.message, late) for sent in cohort]
+            yield from zip(cohort, replies, strict=True)
 
     def close(self) -> None:
         self._host.cancel()
         self._pool.shutdown(cancel_futures=True)
 
-    def _after(self, earlier: list[Future[Message]], sent: ClientMessage) -> Message:
+    def _after(
+        self, earlier: list[Future[list[Message]]], cohort: list[ClientMessage]
+    ) -> list[Message]:
         wait(earlier)
-        return self._host.handle(sent)
+        return self._host.handle(cohort)
 
 
 class Threads(Simulation):
@@ -77,6 +80,11 @@ class Threads(Simulation):
             yield
         finally:
             self._workers.close()
+
+    def client_device(self, setting: str, context: RoundContext) -> str:
+        from fedcond_app.learning.machine import device_for
+
+        return device_for(setting).type
 
     def deliver(self, messages: Iterable[ClientMessage]) -> Iterator[tuple[ClientMessage, Message]]:
         return self._workers.deliver(messages)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array, Dataset, rows_of
-from fedcond.partitions.population import Population, Share
+from fedcond.partitions.population import Population, Share, made_as_needed
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.splits import hold_out
 
@@ -93,28 +93,26 @@ def deal(
     masks = [cluster.members for cluster in clusters if cluster.members is not None]
     if masks and (len(masks) < count or np.sum(masks, axis=0).max() > 1):
         raise InputError("either every cluster has members that no other has, or none has any")
-    shares: dict[int, Share] = {}
+    hands, turn_of = [], np.zeros(len(homes), dtype=int)
     for place, mask in enumerate(masks or [np.ones(len(dataset.y), dtype=bool)]):
         takers = np.flatnonzero(homes == place) if masks else np.arange(len(homes))
         holder = f"cluster {place}" if masks else "the data set"
-        parts = _cut(train_pool[mask[train_pool]], len(takers), request, holder)
+        part = _cut(train_pool[mask[train_pool]], len(takers), request, holder)
         testable = test_pool[mask[test_pool]]
         if not len(testable):
             raise InputError(f"{holder} has no test samples")
-        size = test_size(request, len(testable), len(takers))
-        for client, train in zip(takers.tolist(), parts, strict=True):
-            home = clusters[cluster_of[client]]
-            test = request.rng("test", client).choice(testable, size, replace=False)
-            shares[client] = Share(
-                str(client),
-                int(cluster_of[client]),
-                client < request.clients,
-                train,
-                test,
-                home.angle,
-                home.relabel,
-            )
-    return Population(dataset, tuple(shares[c] for c in sorted(shares)), classes or dataset.classes)
+        hands.append((part, testable, test_size(request, len(testable), len(takers))))
+        turn_of[takers] = np.arange(len(takers))
+
+    def share(client: int) -> Share:
+        home = clusters[place := int(homes[client])]
+        part, testable, size = hands[place if masks else 0]
+        test = request.rng("test", client).choice(testable, size, replace=False)
+        seen, train = client < request.clients, part(int(turn_of[client]))
+        return Share(str(client), place, seen, train, test, home.angle, home.relabel)
+
+    shares = made_as_needed(share, homes, np.arange(len(homes)) < request.clients)
+    return Population(dataset, shares, classes or dataset.classes)
 
 
 def test_size(request: Request, available: int, takers: int) -> int:
@@ -130,7 +128,9 @@ def require_samples(available: int, takers: int, each: int, holder: str = "the d
         )
 
 
-def _cut(rows: Array, takers: int, request: Request, holder: str) -> list[Array]:
+def _cut(rows: Array, takers: int, request: Request, holder: str) -> Callable[[int], Array]:
+    """Return each taker's rows. Where they do not come out even, the first get one more."""
     each = request.samples_per_client
     require_samples(len(rows), takers, each or FEWEST_TRAINING_SAMPLES, holder)
-    return np.array_split(rows[: takers * each] if each else rows, takers)
+    size, spare = (each, 0) if each else divmod(len(rows), takers)
+    return lambda turn: rows[turn * size + min(turn, spare) :][: size + (turn < spare)]

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt
 
 from fedcond.errors import InputError
 from fedcond.partitions.dataset import Array, Dataset
-from fedcond.partitions.population import Population, Share
+from fedcond.partitions.population import Population, Share, made_as_needed
 from fedcond.partitions.randomness import generator
 from fedcond.partitions.scenarios.dealing import FEWEST_TRAINING_SAMPLES, Request
 
@@ -31,21 +31,31 @@ def natural(
             "a client-column, or a folder with a file or a folder for each"
         )
     by_owner = np.argsort(dataset.owners, kind="stable")
-    ends = np.cumsum(np.bincount(dataset.owners, minlength=len(dataset.owner_names)))
-    rows_of = dict(zip(dataset.owner_names, np.split(by_owner, ends[:-1]), strict=True))
-    if only and only > len(rows_of):
-        raise InputError(f"shift-args: only={only}, but the data has {len(rows_of)} clients")
-    kept = np.sort(generator(0, "only").permutation(len(rows_of))[:only])
-    names = tuple(dataset.owner_names[place] for place in kept)
+    sizes = np.bincount(dataset.owners, minlength=(present := len(dataset.owner_names)))
+    if only and only > present:
+        raise InputError(f"shift-args: only={only}, but the data has {present} clients")
+    kept = np.sort(generator(0, "only").permutation(present)[:only])
+    names = tuple(dataset.owner_names[place] for place in kept.tolist())
     if unseen_every:
         if unseen:
             raise InputError("shift-args: give unseen or unseen-every, not both")
         unseen = list(names[unseen_every - 1 :: unseen_every])
     idle = unseen_names(names, request, unseen)
-    shares = [Share(n, 0, n not in idle, *_split(dataset, request, n, rows_of[n])) for n in names]
-    left_out = {"clients_left_out": len(rows_of) - only} if only else {}
-    ordered = tuple(sorted(shares, key=lambda share: not share.seen))
-    return Population(dataset, ordered, dataset.classes, left_out)
+    seen, ends = np.array([name not in idle for name in names]), np.cumsum(sizes)
+    owners = np.concatenate([kept[seen], kept[~seen]])
+
+    def share(client: int) -> Share:
+        name = dataset.owner_names[owner := owners[client]]
+        rows = by_owner[ends[owner] - sizes[owner] : ends[owner]]
+        return Share(name, 0, name not in idle, *_split(dataset, request, name, rows))
+
+    shares = made_as_needed(share, np.zeros(len(owners), dtype=int), np.sort(seen)[::-1])
+    # A client that cannot be split is named now. Where size alone decides, it is the smallest.
+    by_size = dataset.groups is None and dataset.order is None and dataset.is_test is None
+    for client in [int(sizes[owners].argmin())] if by_size else range(len(shares)):
+        shares[client]
+    left_out = {"clients_left_out": present - only} if only else {}
+    return Population(dataset, shares, dataset.classes, left_out)
 
 
 def unseen_names(names: tuple[str, ...], request: Request, named: list[str] | None) -> set[str]:
@@ -54,7 +64,8 @@ def unseen_names(names: tuple[str, ...], request: Request, named: list[str] | No
     count = len(set(named)) if named else request.unseen_clients or 0
     if count >= len(names):
         raise InputError(f"{count} unseen clients leave none of the data's {len(names)} to train")
-    return set(named or request.rng("unseen").permutation(names)[:count].tolist())
+    drawn = request.rng("unseen").permutation(len(names))[:count]
+    return set(named or (names[place] for place in drawn))
 
 
 def _split(dataset: Dataset, request: Request, name: str, rows: Array) -> tuple[Array, Array]:

@@ -21,6 +21,7 @@ class Federation:
     server_lr: float | None = None
     clusters: int = 2
     clients: int = 0  # that train; 0 where it is not known
+    large: bool = False  # whether draws of clients must not cost by the size of the fleet
     regression: bool = False  # whether labels are quantities
     statistic: str = "none"  # as the user has set it
     head: tuple[str, ...] = ()
@@ -49,8 +50,14 @@ class Federation:
     def sample(self, server_round: int, nodes: Iterable[int]) -> list[int]:
         """Return a round's nodes in order. Every method gets the same ones."""
         ordered = sorted(nodes)
-        places = self.rng("sample", server_round).permutation(len(ordered))
-        return [ordered[place] for place in sorted(places[: self.participants(len(ordered))])]
+        places = self.draw(len(ordered), self.participants(len(ordered)), "sample", server_round)
+        return [ordered[place] for place in sorted(places)]
+
+    def draw(self, among: int, count: int, *purpose: str | int) -> list[int]:
+        """Return up to `count` different numbers below `among`."""
+        rng, count = self.rng(*purpose), min(count, among)
+        drawn = rng.choice(among, count, replace=False) if self.large else rng.permutation(among)
+        return list(map(int, drawn[:count]))
 
     def optimizer(self) -> ServerOptimizer:
         """Return a new server optimiser, whose `step(current, mean)` gives the next model."""

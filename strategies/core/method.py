@@ -1,6 +1,7 @@
 """The two halves of a method: a Flower Strategy, and what each client does."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from logging import INFO
@@ -18,6 +19,8 @@ from fedcond.strategies.core.optimizers import OptimizerName
 from fedcond.strategies.core.protocols import Learner, MemoryStore, Store
 from fedcond.strategies.core.weights import (
     Weights,
+    array_records,
+    filled,
     from_record,
     mismatch,
     number,
@@ -92,9 +95,8 @@ class Client:
     def reply(self, weights: Weights, **metrics: float | list[float]) -> RecordDict:
         """Return the content of an answer: weights, the sample count and the training loss."""
         counts = {EXAMPLES: self.learner.examples, "train_loss": self.learner.training_loss}
-        return RecordDict(
-            {"arrays": to_record(weights), "metrics": MetricRecord({**counts, **metrics})}
-        )
+        numbers = MetricRecord({**counts, **metrics}) if metrics else filled(MetricRecord(), counts)
+        return filled(RecordDict(), {"arrays": to_record(weights), "metrics": numbers})
 
 
 class Method(Strategy):
@@ -108,6 +110,7 @@ class Method(Strategy):
     # A reference is told what no real server knows, so it runs in simulation only.
     reference: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False  # if so, it refuses regression
+    _vetted: weakref.ref[Message] | None = None
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         self.federation = federation or Federation()
@@ -175,18 +178,24 @@ class Method(Strategy):
         examples = number(reply.content, EXAMPLES, math.nan)
         if not 0 < examples < math.inf:
             return f"its count of examples is {examples}"
-        records = {name: from_record(r) for name, r in reply.content.array_records.items()}
+        records = {name: from_record(r) for name, r in array_records(reply.content).items()}
         for name, array in (item for record in records.values() for item in record.items()):
             if not np.isfinite(array).all():
                 return f"{name} holds NaN or infinity"
         return mismatch(records.get("arrays", {}), self.expected)
+
+    def vet(self, reply: Message) -> str | None:
+        """The round loop's call of `fault`, which `accepted` then need not repeat."""
+        reason = self.fault(reply)
+        self._vetted = None if reason else weakref.ref(reply)
+        return reason
 
     def accepted(self, replies: Iterable[Message]) -> Iterator[tuple[int, RecordDict]]:
         """Yield the node and content of each sound reply, in the order of the nodes."""
         if isinstance(replies, list):  # Flower's grids; ours streams replies in order
             replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
         for reply in replies:
-            if self.fault(reply) is None:
+            if (self._vetted and self._vetted() is reply) or self.fault(reply) is None:
                 yield reply.metadata.src_node_id, reply.content
 
     @staticmethod
@@ -197,6 +206,7 @@ class Method(Strategy):
         config: ConfigRecord | None = None,
         kind: str = MessageType.TRAIN,
     ) -> Message:
-        own = content.config_records.get("config", ConfigRecord())
-        content["config"] = ConfigRecord({**(config or {}), **own, "server-round": server_round})
+        own = content["config"] if "config" in content else {}  # noqa: SIM401 - it is quicker
+        told = {**(config or {}), **own, "server-round": server_round}
+        filled(content, {"config": filled(ConfigRecord(), told)})
         return Message(content, node, kind, group_id=str(server_round))

@@ -1,15 +1,17 @@
 """Server optimisers, which treat the mean update as a gradient (Reddi et al. 2021)."""
 
 from collections.abc import Collection
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedcond.strategies.core.weights import Weights, prefixed, under
+from fedcond.strategies.core.weights import Weights, pieces, prefixed, under
 
 OptimizerName = Literal["none", "momentum", "adam"]
 
 _USUAL_RATE = {"none": 1.0, "momentum": 1.0, "adam": 0.01}
+_MOMENTS = {"none": 0, "momentum": 1, "adam": 2}
 _MOMENTUM = 0.9
 _BETA_1, _BETA_2, _EPSILON = 0.8, 0.95, 1e-5
 
@@ -36,17 +38,27 @@ class ServerOptimizer:
         for name, target in mean.items():
             if name in self._buffers or target.dtype.kind != "f":
                 continue
-            move = target - current[name]
-            if self._name == "momentum":
-                move = self._first[name] = _MOMENTUM * self._first.get(name, 0.0) + move
-            elif self._name == "adam":
-                first = _BETA_1 * self._first.get(name, 0.0) + (1 - _BETA_1) * move
-                second = _BETA_2 * self._second.get(name, 0.0) + (1 - _BETA_2) * move**2
-                self._first[name], self._second[name] = first, second
-                spread = np.sqrt(second / (1 - _BETA_2**self._steps))
-                move = first / (1 - _BETA_1**self._steps) / (spread + _EPSILON)
-            stepped[name] = np.asarray(current[name] + self._rate * move, dtype=target.dtype)
+            stepped[name] = np.empty(target.shape, target.dtype)
+            moments = [
+                own.setdefault(name, np.zeros(target.shape, target.dtype))
+                for own in (self._first, self._second)[: _MOMENTS[self._name]]
+            ]
+            for new, old, goal, *parts in pieces(stepped[name], current[name], target, *moments):
+                new[...] = old + self._rate * self._move(goal - old, *parts)
         return stepped
+
+    def _move(self, move: NDArray[Any], *moments: NDArray[Any]) -> NDArray[Any]:
+        """Update the moments in place, and return the direction of the step."""
+        if self._name == "momentum":
+            moments[0][...] = _MOMENTUM * moments[0] + move
+            return moments[0]
+        if self._name == "adam":
+            first, second = moments
+            first[...] = _BETA_1 * first + (1 - _BETA_1) * move
+            second[...] = _BETA_2 * second + (1 - _BETA_2) * move**2
+            spread = np.sqrt(second / (1 - _BETA_2**self._steps))
+            move = first / (1 - _BETA_1**self._steps) / (spread + _EPSILON)
+        return move
 
     def state(self) -> Weights:
         moments = prefixed("first/", self._first) | prefixed("second/", self._second)
@@ -54,4 +66,5 @@ class ServerOptimizer:
 
     def restore(self, state: Weights) -> None:
         self._steps = int(state["steps"])
-        self._first, self._second = under("first/", state), under("second/", state)
+        own = {name: np.array(array, order="C") for name, array in state.items()}  # to write to
+        self._first, self._second = under("first/", own), under("second/", own)

@@ -53,6 +53,7 @@ class Relay(Method):
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)
         self._trained: set[int] = set()
+        self._in_order: list[int] = []
 
     def peer(self, node: int) -> Peer | None:
         held = self.federation.store.get(f"peer-{node}")
@@ -79,21 +80,23 @@ class Relay(Method):
         return (to_record(mean.result()) if mean.total else None), None
 
     def trained_nodes(self) -> list[int]:
-        return sorted(self._trained)
+        if len(self._in_order) != len(self._trained):
+            self._in_order = sorted(self._trained)
+        return self._in_order
 
     def serve(self, node: int, arrays: ArrayRecord) -> RecordDict:
         if node in self._trained:
             return RecordDict()
         nodes = self.trained_nodes()
-        places = self.federation.rng("newcomer", node).permutation(len(nodes))
-        peers = (self.peer(nodes[place]) for place in places[: self.newcomer_peers()])
+        places = self.federation.draw(len(nodes), self.newcomer_peers(), "newcomer", node)
+        peers = (self.peer(nodes[place]) for place in places)
         return pack_peers([peer for peer in peers if peer])
 
     def state(self) -> Weights:
         return {"trained": np.array(self.trained_nodes(), dtype=np.uint64)}
 
     def restore(self, state: Weights) -> None:
-        self._trained = set(state["trained"].tolist())
+        self._trained, self._in_order = set(state["trained"].tolist()), []
 
 
 def pack_peers(peers: list[Peer]) -> RecordDict:

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from fedcond.strategies.core.label_shares import Array
+from fedcond.strategies.core.together import together
 from fedcond.strategies.core.weights import Weights
 
 RIDGES = (0.03, 0.3, 3.0)
 _SHARED_ALONE = np.array([1.0, 0.0])
 _PENALTIES = np.array([1.0, 0.05])
 _NATS_FOR_HALF_TRUST = 3.0
+_MOST_STACKED = 64  # samples of one client; above that, arithmetic takes the time
 _LEAST_LEFT = 1e-12
 _NEWTON_STEPS, _HALVINGS, _CLOSE_ENOUGH = 30, 20, 1e-3
 
@@ -38,11 +40,15 @@ def solve_head(features: Array, logits: Array, labels: Array, offset: Array, ker
         labels[:, None] - logits.astype(float) if quantity else np.eye(logits.shape[1])[labels]
     )
     targets -= targets.mean(axis=0)
+    found = None
+    if kernel and not quantity and len(rows) <= _MOST_STACKED:
+        problem = rows, targets, logits, offset, labels
+        found = together(_fit_together, problem, len(rows).bit_length())
     fits = (
         (*(add(targets, left_out) if quantity else mix(logits, left_out, offset, labels)), solution)
         for solution, left_out in (kernel_fits if kernel else linear_fits)(rows, targets)
     )
-    saved, best, solution = max(fits, key=lambda fit: fit[0])
+    saved, best, solution = found or max(fits, key=lambda fit: fit[0])
     if saved <= 0:
         return Head({})
     trust = float(1 / (1 + np.exp(_NATS_FOR_HALF_TRUST - saved)))
@@ -130,3 +136,67 @@ def mix(shared: Array, own: Array, offset: Array, labels: Array) -> tuple[float,
             break
         weights, (loss, chances) = weights - step, tried
     return (start - loss, weights) if weights[1] > 0 else (0.0, _SHARED_ALONE)
+
+
+def _fit_together(problems: list[tuple[Array, ...]]) -> list[tuple[float, Array, Array]]:
+    """`kernel_fits` and `mix` for a cohort. Clients are padded with samples that touch no other."""
+    sizes = np.array([len(problem[0]) for problem in problems])
+    real = np.arange(sizes.max()) < sizes[:, None]
+
+    def padded(place: int) -> Array:
+        values = np.concatenate([problem[place] for problem in problems])
+        stack = np.zeros(real.shape + values.shape[1:], values.dtype)
+        stack[real] = values
+        return stack
+
+    rows, targets, logits, labels = map(padded, (0, 1, 2, 4))
+    offsets = np.stack([problem[3] for problem in problems])
+    halves = np.square(rows).sum(axis=2) / 2
+    gram = np.exp(rows @ rows.mT - halves[:, None] - halves[..., None])
+    gram *= real[:, None] & real[..., None]
+    inverse = np.linalg.inv(gram + np.multiply.outer(RIDGES, np.eye(real.shape[1]))[:, None])
+    solutions = inverse @ targets  # ridge, client, sample, class
+    left_out = targets - solutions / inverse.diagonal(axis1=2, axis2=3)[..., None]
+    parts = np.stack(np.broadcast_arrays(logits, left_out), axis=-1) * real[..., None, None]
+    saved, weights = _mix_together(parts, offsets, np.eye(logits.shape[2])[labels])
+    return [
+        (saved[ridge, client], weights[ridge, client], solutions[ridge, client, : sizes[client]])
+        for client, ridge in enumerate(saved.argmax(axis=0))
+    ]
+
+
+def _mix_together(parts: Array, offsets: Array, one_hot: Array) -> tuple[Array, Array]:
+    """`parts` go by ridge, client, sample, class and part. Padding adds a constant to the loss."""
+    right = (parts * one_hot[..., None]).sum(axis=(2, 3))
+
+    def judged(weights: Array) -> tuple[Array, Array]:
+        logits = (parts @ weights[:, :, None, :, None])[..., 0] + offsets[:, None]
+        odds = np.exp(logits - (top := logits.max(axis=3, keepdims=True)))
+        entropy = (np.log(total := odds.sum(axis=3, keepdims=True)) + top).sum(axis=(2, 3))
+        penalty = (weights - _SHARED_ALONE) ** 2 @ _PENALTIES
+        return entropy - (weights * right).sum(axis=2) + penalty, odds / total
+
+    weights, going = np.broadcast_to(_SHARED_ALONE, right.shape), np.ones(right.shape[:2], bool)
+    loss, chances = judged(weights)
+    start, flat = loss, (*going.shape, -1, 2)
+    for _ in range(_NEWTON_STEPS):
+        means = (weighted := parts * chances[..., None]).sum(axis=3)
+        slope = means.sum(axis=2) - right + 2 * _PENALTIES * (weights - _SHARED_ALONE)
+        curvature = weighted.reshape(flat).mT @ parts.reshape(flat) - means.mT @ means
+        step = np.linalg.solve(curvature + 2 * np.diag(_PENALTIES), slope[..., None])[..., 0]
+        going &= (slope * step).sum(axis=2) >= _CLOSE_ENOUGH
+        if not going.any():
+            break
+        for _ in range(_HALVINGS):
+            tried = judged(weights - step)
+            if not (worse := going & ~(tried[0] <= loss)).any():
+                break
+            step[worse] /= 2
+        going &= ~worse
+        weights, loss = (
+            np.where(going[..., None], weights - step, weights),
+            np.where(going, tried[0], loss),
+        )
+        chances = np.where(going[..., None, None], tried[1], chances)
+    helps = weights[..., 1] > 0
+    return (start - loss) * helps, np.where(helps[..., None], weights, _SHARED_ALONE)

@@ -1,22 +1,50 @@
 """Model weights as named NumPy arrays, and their way into and out of Flower records."""
 
 import hashlib
+import io
 import math
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
 
 Weights = dict[str, NDArray[Any]]
 
-_C_ORDER = b"'fortran_order': False"
+Record = TypeVar("Record")
+
+_PIECE = 2**20
 
 
 def to_record(weights: Weights) -> ArrayRecord:
     """Put weights into a Flower record."""
-    return ArrayRecord({name: Array(np.asarray(w, order="C")) for name, w in weights.items()})
+    arrays = {name: _serialised(np.asarray(array, order="C")) for name, array in weights.items()}
+    return filled(ArrayRecord(), arrays)
+
+
+def filled(record: Record, entries: Mapping[str, Any]) -> Record:
+    """Skip Flower's check of each entry's type, which costs more than a small client's training."""
+    vars(record)["_data"].update(entries)
+    return record
+
+
+def _serialised(array: NDArray[Any]) -> Array:
+    """What Flower's own `Array(array)` gives, with one copy and no header to compose."""
+    if array.dtype.kind not in "biuf":
+        return Array(array)
+    (header, dtype), made = _header(array.dtype, array.shape), Array.__new__(Array)
+    data = b"".join([header, array.reshape(-1).data])
+    vars(made).update(dtype=dtype, shape=array.shape, stype="numpy.ndarray", data=data)
+    return made
+
+
+@lru_cache(maxsize=4096)
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, str]:
+    header, fields = io.BytesIO(), {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue(), str(dtype)
 
 
 def from_record(record: ArrayRecord) -> Weights:
@@ -26,24 +54,37 @@ def from_record(record: ArrayRecord) -> Weights:
 
 def _view(array: Array) -> NDArray[Any]:
     # Parsing the .npy header and copying the data would cost more than the sum they feed.
-    offset = 10 + int.from_bytes(array.data[8:10], "little")
-    dtype = np.dtype(array.dtype)
-    plain = array.data[6:7] == b"\x01" and _C_ORDER in array.data[:offset]
-    if not plain or len(array.data) != offset + dtype.itemsize * math.prod(array.shape):
+    dtype, header, length = _layout(array.dtype, shape := tuple(array.shape))
+    if len(array.data) != length or not array.data.startswith(header):
         return array.numpy()
-    return np.frombuffer(array.data, dtype, offset=offset).reshape(array.shape)
+    return np.ndarray(shape, dtype, array.data, len(header))
+
+
+@lru_cache(maxsize=4096)
+def _layout(name: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], bytes, int]:
+    header = _header(dtype := np.dtype(name), shape)[0]
+    return dtype, header, -1 if dtype.hasobject else len(header) + dtype.itemsize * math.prod(shape)
+
+
+def array_records(content: RecordDict) -> dict[str, ArrayRecord]:
+    """Flower's property of this name takes ten times as long."""
+    return {name: record for name, record in content.items() if isinstance(record, ArrayRecord)}
 
 
 def unpack(content: RecordDict, name: str = "arrays") -> Weights:
     """Return the weights in one record of a message's content, read-only."""
-    return from_record(content.array_records[name])
+    if not isinstance(record := content[name], ArrayRecord):
+        raise KeyError(name)
+    return from_record(record)
 
 
 def number(content: RecordDict, name: str, default: float | None = None) -> float:
     """Return a number from any of the content's config or metric records."""
-    records: list[Any] = [*content.config_records.values(), *content.metric_records.values()]
-    for record in records:
-        if isinstance(value := record.get(name), int | float):
+    holders = [record for record in content.values() if name in record]
+    if len(holders) > 1:
+        holders.sort(key=lambda record: not isinstance(record, ConfigRecord))
+    for record in holders:
+        if isinstance(value := record[name], int | float):
             return value
     if default is None:
         raise KeyError(f"the message has no number {name!r}")
@@ -76,24 +117,55 @@ def cast_like(array: NDArray[Any], model: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(array if model.dtype.kind == "f" else np.rint(array), dtype=model.dtype)
 
 
+def pieces(*arrays: NDArray[Any]) -> Iterator[tuple[NDArray[Any], ...]]:
+    """Yield like parts of arrays of one shape, so that arithmetic on them needs little room.
+
+    Those that are written to must be contiguous.
+    """
+    if (size := arrays[0].size) <= _PIECE:
+        yield arrays
+        return
+    flat = [array.reshape(-1) for array in arrays]
+    for start in range(0, size, _PIECE):
+        yield tuple(array[start : start + _PIECE] for array in flat)
+
+
 class RunningMean:
     """A weighted mean that holds one sum, however many models it takes in."""
 
     def __init__(self) -> None:
         self.total = 0.0
         self._sums: Weights = {}
-        self._model: Weights = {}
+        self._kinds: Weights = {}
+        self._first: tuple[Weights, float] | None = None  # half the size of a sum
 
     def add(self, weights: Weights, share: float) -> None:
-        if not self._sums:
-            self._model = weights
-            self._sums = {name: np.zeros(array.shape) for name, array in weights.items()}
-        for name, total in self._sums.items():
-            total += np.multiply(weights[name], share, dtype=np.float64)
+        if not self._kinds and not any(array.flags.writeable for array in weights.values()):
+            self._first = weights, share
+        else:
+            self._add_first()
+            self._add(weights, share)
+        self._kinds = self._kinds or {n: np.empty(0, array.dtype) for n, array in weights.items()}
         self.total += share
 
     def result(self) -> Weights:
-        return {n: cast_like(total / self.total, self._model[n]) for n, total in self._sums.items()}
+        self._add_first()
+        mean = {n: np.empty(total.shape, self._kinds[n].dtype) for n, total in self._sums.items()}
+        for name, sums in self._sums.items():
+            for part, total in pieces(mean[name], sums):
+                part[...] = cast_like(total / self.total, part)
+        return mean
+
+    def _add_first(self) -> None:
+        if first := self._first:
+            self._first = None
+            self._add(*first)
+
+    def _add(self, weights: Weights, share: float) -> None:
+        self._sums = self._sums or {name: np.zeros(a.shape) for name, a in weights.items()}
+        for name, sums in self._sums.items():
+            for total, part in pieces(sums, weights[name]):
+                total += np.multiply(part, share, dtype=np.float64)
 
 
 def average(models: Iterable[tuple[Weights, float]]) -> Weights:

@@ -69,6 +69,10 @@ class Gossip(Relay):
 
     def _draw(self, node: int, server_round: int) -> list[int]:
         """Draw from the softmax without replacement. Gumbel noise does so with no exponent."""
+        if self.federation.large and type(self).preferences is Gossip.preferences:
+            nodes, count = self.trained_nodes(), self.params.peers
+            places = self.federation.draw(len(nodes), count + 1, "peers", server_round, node)
+            return [nodes[place] for place in places if nodes[place] != node][:count]
         candidates = [other for other in self.trained_nodes() if other != node]
         noise = self.federation.rng("peers", server_round, node).gumbel(size=len(candidates))
         best = np.argsort(-(self.preferences(node, candidates) + noise), kind="stable")

@@ -16,6 +16,8 @@ from fedcond_app.learning import models
 from fedcond_app.learning.learner import TorchLearner
 from fedcond_app.learning.statistics import fit_scaling, scaled
 from fedcond_app.learning.tensors import read_weights
+from fedcond_app.storage.kept import read_kept
+from fedcond_app.storage.run_folder import RunFolder
 
 IMAGES, LABELS = digit_images()
 
@@ -202,7 +204,6 @@ def test_mixed_precision_learns(train):
 
 
 def test_the_server_can_recover_the_statistic_from_one_update(train):
-    from fedcond_app.storage.files import read_arrays
 
     recovered = {}
 
@@ -215,5 +216,5 @@ def test_the_server_can_recover_the_statistic_from_one_update(train):
         return reply
 
     result = train(method="conditional-sketch", rounds=1, mods=[curious])
-    secret = read_arrays(Path(result["config"]["out"]) / "clients/2/statistic-0.safetensors")
+    secret = read_kept(RunFolder(Path(result["config"]["out"])), 2, 0)
     np.testing.assert_allclose(recovered[2], secret["statistic"], atol=1e-3)

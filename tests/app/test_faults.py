@@ -85,7 +85,7 @@ def test_a_late_client_is_left_out(train):
         return call(message, context)
 
     train()  # so that no import counts against the timeout
-    result = train(mods=[slow], timeout=5, workers=2)
+    result = train(mods=[slow], timeout=5, workers=2, cohort=False)
     assert result["failures"] == [{"round": 2, "client": "1", "reason": "no reply within 5 s"}]
 
 
@@ -193,7 +193,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, tmp_path, monkeypat
         def advanced(self, progress):
             monkeypatch.setattr(os, "fsync", full)
 
-    with pytest.raises(RunError, match=r"round-000002\.safetensors: No space left"):
+    with pytest.raises(RunError, match=r"\.safetensors: No space left"):
         train(out=tmp_path / "full", observer=Filler())
     monkeypatch.undo()
     assert not list((tmp_path / "full").rglob("*.draft"))

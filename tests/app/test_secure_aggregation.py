@@ -7,7 +7,8 @@ from helpers import on_training, weights_of
 from hypothesis import given, strategies as st
 
 from fedcond.errors import InputError, RunError
-from fedcond_app.storage.files import read_arrays
+from fedcond_app.storage.kept import read_kept
+from fedcond_app.storage.run_folder import RunFolder
 from fedcond_app.transport.whole_numbers import (
     PROTOCOL,
     from_whole_numbers,
@@ -102,7 +103,7 @@ def test_the_server_cannot_recover_the_statistic_from_a_masked_update(train, tmp
     result = train(**SECURE, method="conditional-sketch", mods=[on_training(curious)])
     update = from_whole_numbers(sent[2] - sent[2].mean(), layout_of(weights_of(result), ()))
     guess = update["hidden.bias"] @ update["hidden.columns"]
-    secret = read_arrays(tmp_path / "run0/clients/2/statistic-0.safetensors")["statistic"]
+    secret = read_kept(RunFolder(tmp_path / "run0"), 2, 0)["statistic"]
     assert abs(np.corrcoef(guess, secret)[0, 1]) < 0.8  # chance gives that once in 30 million
 
 

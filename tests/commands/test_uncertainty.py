@@ -85,6 +85,6 @@ def test_the_command_and_what_it_refuses(fit):
     ):
         with pytest.raises(InputError, match=cause):
             invoke(*given, *options)
-    (run / "clients" / "0" / "calibration.safetensors").unlink()  # as format 1 has none
+    (run / "clients.safetensors").unlink()  # as format 1 has none
     with pytest.raises(InputError, match="give --calibration"):
         invoke(*given, "--level", 0.9)

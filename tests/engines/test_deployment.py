@@ -244,7 +244,9 @@ def test_a_restarted_site_notices_that_its_data_has_changed(site):
         host = Host(
             AtSite(RecordDict()), settings, site.population(settings), RunFolder(site.state / "1")
         )
-        return host.handle(ClientMessage(Message(RecordDict(), 0, REWIND), RoundContext(token="1")))
+        return host.handle(
+            [ClientMessage(Message(RecordDict(), 0, REWIND), RoundContext(token="1"))]
+        )[0]
 
     allow_messages()
     assert not restart_and_answer().has_error()

@@ -6,7 +6,7 @@ import sys
 import torch
 from torch.optim.sgd import sgd
 
-from fedcond.experiments.bench.peers.plain_cnn import Workload
+from fedcond.experiments.bench.peers.plain_models import Workload
 from fedcond_app.learning.machine import keep_freed_memory
 from fedcond_app.learning.models import cnn
 

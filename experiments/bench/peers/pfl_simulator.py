@@ -13,7 +13,7 @@ from pfl.data.federated_dataset import FederatedDataset
 from pfl.data.sampling import get_user_sampler
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.model.pytorch import PyTorchModel
-from plain_cnn import Net, Workload
+from plain_models import Net, Workload
 from torch import Tensor
 
 
@@ -34,7 +34,8 @@ class NeverEvaluating(FederatedAveraging):  # type: ignore[misc]
 
 
 def main(workload: Workload) -> None:
-    settings, net = workload.settings, ScoredNet(workload.start())
+    settings, net = workload.settings, ScoredNet(workload.start(), workload.settings["model"])
+    cohort = round(settings["clients"] * settings["fraction-train"])
 
     def user_dataset(client: int) -> Any:
         x, y = workload.tensors("train", client)
@@ -45,7 +46,7 @@ def main(workload: Workload) -> None:
     users = FederatedDataset(user_dataset, sampler)
     local = partial(torch.optim.SGD, momentum=settings["momentum"])
     NeverEvaluating().run(
-        NNAlgorithmParams(settings["rounds"], settings["rounds"], settings["clients"], None),
+        NNAlgorithmParams(settings["rounds"], settings["rounds"], cohort, None),
         SimulatedBackend(users, users),
         PyTorchModel(net, local, torch.optim.SGD(net.parameters(), lr=1.0)),
         NNTrainHyperParams(

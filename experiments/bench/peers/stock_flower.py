@@ -10,10 +10,10 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision.transforms import Compose, Normalize, ToTensor
 
-from fedcond.experiments.bench.peers.plain_cnn import Net, Workload
+from fedcond.experiments.bench.peers.plain_models import Net, Workload
 
 client_app, server_app = ClientApp(), ServerApp()
 
@@ -33,9 +33,19 @@ class Images(Dataset[Any]):
 
 def _received(message: Message, context: Context, part: str) -> tuple[Workload, Net, Any]:
     workload = Workload(str(context.run_config["workload"]))
-    net = Net(message.content.array_records["arrays"].to_torch_state_dict()).to(workload.device)
-    images = Images(workload, part, int(context.node_config["partition-id"]))
-    return workload, net, DataLoader(images, workload.settings["batch-size"], part == "train")
+    weights = message.content.array_records["arrays"].to_torch_state_dict()
+    net = Net(weights, model := workload.settings["model"]).to(workload.device)
+    client = int(context.node_config["partition-id"])
+    samples = (
+        TensorDataset(*workload.tensors(part, client))
+        if model == "mlp"
+        else Images(workload, part, client)
+    )
+    return (
+        workload,
+        net.train(part == "train"),
+        DataLoader(samples, workload.settings["batch-size"], part == "train"),
+    )
 
 
 @client_app.train()

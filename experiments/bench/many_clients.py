@@ -1,0 +1,119 @@
+"""The suites for cohorts, large fleets, a large model and the GPU."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fedcond.errors import RunError
+from fedcond.experiments.bench.contenders import Timing
+from fedcond.experiments.bench.turns import Contender, Measure, Turns
+from fedcond.strategies.core.weights import Weights
+from fedcond_app.config.settings import Settings
+from fedcond_app.launch.launchers import launcher_for
+from fedcond_app.server.observers import Observer
+from fedcond_app.storage.files import read_arrays
+
+_CLASSES = 4
+_STOCK_ROUNDS = (1, 3)
+_LARGE_MODEL_BYTES = 600_000_000
+_GPU_TOLERANCE = 1e-3
+
+
+class ManyClients(Turns):
+    def cohort(self) -> Iterator[Measure]:
+        arena, settings = self.arena, self._tables(500, 96, 24, rounds=40, eval_every=40)
+        peers: dict[str, Contender] = {"tables: pfl": arena.pfl} if self.with_pfl else {}
+        peers |= {"tables: the earlier fedcond": arena.earlier} if arena.earlier_python else {}
+        runs: dict[str, Callable[[], Timing]] = {
+            name: partial(run, settings, self._best_cpus(name, run, settings))
+            for name, run in peers.items()
+        }
+        runs[ours := "tables: fedcond run"] = partial(arena.ours, settings)
+        runs[alone := "tables: cohort=false"] = partial(
+            arena.ours, settings.replacing(cohort=False)
+        )
+        runs[stock := "tables: stock Flower"] = partial(self._stock_flower_projected, settings)
+        self._medians(runs)
+        targets = {"tables: the earlier fedcond": 4, alone: None, "tables: pfl": 5, stock: 50}
+        for name in filter(runs.__contains__, targets):
+            yield self._ratio(f"{name}, over fedcond run", name, ours, at_least=targets[name])
+
+    def fleet(self) -> Iterator[Measure]:
+        run = {"method": "conditional-adaptive", "rounds": 100, "eval_clients": 200}
+        fleets = {
+            f"a fleet of {count:,}": self._tables(count, 20, 8, fraction_train=100 / count, **run)
+            for count in (1000, 100_000)
+        }
+        self._medians(
+            {name: partial(self.arena.ours, own, watch_memory=True) for name, own in fleets.items()}
+        )
+        small, large = fleets
+        yield self._ratio("time of 100,000 clients over that of 1,000", large, small, at_most=2)
+        peak = max(timing["peak_bytes"] for timing in self.timings[large])
+        yield Measure("GB for 100,000 clients", peak / 1e9, at_most=2)
+
+    def copies(self) -> Iterator[Measure]:
+        hidden = _LARGE_MODEL_BYTES // 4 // (1 + (columns := 5000) + _CLASSES)
+        large = self._tables(2, 64, columns, rounds=2, model_args={"hidden": hidden})
+        self._note("a 600 MB model", timing := self.arena.ours(large, watch_memory=True))
+        copies = timing.peak_bytes / _LARGE_MODEL_BYTES
+        yield Measure("peak memory, in copies of a 600 MB model", copies, at_most=8)
+
+    def gpu(self) -> Iterator[Measure]:
+        """pfl's CIFAR-10 workload. Settings that the user gives take the place of its own."""
+        settings = self.settings
+        yield from self._agreement(settings)
+        runs: dict[str, Callable[[], Timing]] = {
+            "gpu: cohorts": partial(self.arena.ours, settings.replacing(cohort=True)),
+            "gpu: one at a time": partial(self.arena.ours, settings.replacing(cohort=False)),
+        }
+        if self.with_pfl:
+            runs["gpu: pfl"] = partial(
+                self.arena.pfl, settings, self._best_cpus("pfl", self.arena.pfl, settings)
+            )
+        self._medians(runs)
+        for name, target in (("gpu: one at a time", 10), ("gpu: pfl", 5)):
+            if name in runs:
+                yield self._ratio(f"{name}, over cohorts", name, "gpu: cohorts", at_least=target)
+
+    def _agreement(self, settings: Settings) -> Iterator[Measure]:
+        """Compare a round's update with the CPU's. Dropout is off: each device draws its own."""
+
+        def trained(**changes: Any) -> Weights:
+            out = self.arena.scratch / "-".join(map(str, ["check", *changes.values()]))
+            brief = {"rounds": 1, "eval_clients": 2, "model_args": {"dropout": False}, "out": out}
+            launcher_for("inprocess").run(settings.replacing(**brief, **changes), Observer())
+            return read_arrays(out / "model.safetensors")
+
+        expected = trained(device="cpu", cohort=False, checkpoint_every=0)
+        for cohort in ("false", "true"):
+            found = trained(cohort=cohort)
+            gap = max(float(np.abs(found[name] - expected[name]).max()) for name in expected)
+            name = f"largest gap to the CPU's weights on {settings.device}, with cohort={cohort}"
+            if not gap <= _GPU_TOLERANCE:
+                raise RunError(f"nothing was timed, because the {name} is {gap:.2g}")
+            yield Measure(name, gap, at_most=_GPU_TOLERANCE)
+
+    def _stock_flower_projected(self, settings: Settings) -> Timing:
+        """Its rounds take so long that two short runs give its start-up and a round's cost."""
+        took = [
+            self._note(
+                f"stock Flower for {rounds} round(s)",
+                self.arena.stock_flower(settings.replacing(rounds=rounds), 1),
+            )
+            for rounds in _STOCK_ROUNDS
+        ]
+        return Timing(float(np.polyval(np.polyfit(_STOCK_ROUNDS, took, 1), settings.rounds)))
+
+    def _tables(self, clients: int, rows: int, columns: int, **more: Any) -> Settings:
+        """Each client has `rows` to train on, a quarter as many tests, and its own label shares."""
+        rng, each = np.random.default_rng(0), rows * 5 // 4
+        x = rng.standard_normal((clients * each, columns), np.float32)
+        owners = np.repeat(np.arange(clients), each)
+        leaning = rng.normal(0, 0.5, (clients, _CLASSES))[owners]
+        y = (x @ rng.normal(size=(columns, _CLASSES)) + leaning).argmax(axis=1)
+        np.savez(file := self.arena.scratch / f"{clients}x{rows}.npz", x=x, y=y, client=owners)
+        usual = {"dataset": file, "method": "fedavg", "model": "mlp", "others_samples": 0}
+        return Settings.parse(usual | {"clients": clients, "device": self.settings.device} | more)

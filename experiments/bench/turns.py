@@ -1,0 +1,70 @@
+"""Contenders that take turns, and the measures that come of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import cycle
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from fedcond.experiments.bench.contenders import Arena, Timing
+from fedcond_app.config.settings import Settings
+from fedcond_app.transport.threads import usable_cpus
+
+Contender = Callable[[Settings, int], Timing]
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+    spread: tuple[float, float] | None = None  # the least and the most of single turns
+
+    @property
+    def met(self) -> bool:
+        return (self.at_least or 0) <= self.value <= (self.at_most or np.inf)
+
+
+@dataclass
+class Turns:
+    arena: Arena
+    settings: Settings
+    repeats: int
+    with_pfl: bool
+    say: Callable[[str], None]
+    peer_repeats: int = 0  # how many turns stock Flower and pfl take part in; 0 for all
+    timings: dict[str, Any] = field(default_factory=dict)
+
+    def _best_cpus(self, name: str, run: Contender, settings: Settings) -> int:
+        """Find the best number of CPUs for each worker, on a fifth of the rounds."""
+        rounds = max(1, settings.rounds // 5)
+        pilot = settings.replacing(rounds=rounds, eval_every=rounds)
+        choices = sorted({min(cpus, usable_cpus()) for cpus in (1, 2, 4)})
+        took = {c: self._note(f"pilot: {name}, with {c} CPU(s)", run(pilot, c)) for c in choices}
+        return min(took, key=took.__getitem__)
+
+    def _medians(self, runs: Mapping[str, Callable[[], Timing]]) -> dict[str, float]:
+        """Take turns, so that a slow spell of the machine falls on all alike."""
+        took: dict[str, list[float]] = {name: [] for name in runs}
+        for turn in range(self.repeats):
+            for name, run in runs.items():
+                is_peer = "stock" in name or name.endswith("pfl")
+                if not (is_peer and turn >= self.peer_repeats > 0):
+                    took[name].append(self._note(name, run()))
+        return {name: median(own) for name, own in took.items()}
+
+    def _ratio(self, name: str, of: str, over: str, scale: float = 1, **target: Any) -> Measure:
+        """Return the ratio of two contenders' median times."""
+        above, below = ([run["seconds"] for run in self.timings[own]] for own in (of, over))
+        each = [scale * a / b for a, b in zip(cycle(above), below)]
+        ratio = scale * median(above) / median(below)
+        return Measure(name, ratio, **target, spread=(min(each), max(each)))
+
+    def _note(self, name: str, timing: Timing) -> float:
+        self.timings.setdefault(name, []).append(vars(timing))
+        accuracy = "" if timing.accuracy is None else f", accuracy {timing.accuracy:.3f}"
+        self.say(f"{name}: {timing.seconds:.1f} s{accuracy}")
+        return timing.seconds
