@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fedcond.errors import InputError, listing, require_none, suggestion
 from fedcond.partitions.codings import other_codings
-from fedcond.partitions.dataset import form_of
+from fedcond.partitions.dataset import form_of, title_of
 from fedcond.partitions.description import Description, Summary, describe
 from fedcond.partitions.misfits import chosen_columns, differing_columns, differing_kinds
 from fedcond.partitions.names import loose_positions, merge_names, natural_order, only_marks
@@ -58,6 +58,7 @@ def agree(
         positive=_positive(classes, training, positive),
         fills_absent=columns == "all",
         notes=notes,
+        pretrained=training[0].pretrained,
     )
     if not schema.image_shape:
         (inputs,), source = schema.input_shape, "the table, with a column for each category,"
@@ -127,10 +128,27 @@ def require_same_form(descriptions: Sequence[Description], columns: str = "same"
     faults += differing_kinds(
         (d.name, s.name, s.categories) for d in alike for s in d.summaries if s.count
     )
+    faults += _other_weights(descriptions)
     faults += _class_conflicts([description for description in alike if description.classes])
     require_none(
         faults and faults + other_codings(alike), "the clients' data do not fit together: "
     )
+
+
+def require_same_weights(descriptions: Sequence[Description]) -> None:
+    require_none(_other_weights(descriptions), "the clients do not fit together: ")
+
+
+def _other_weights(descriptions: Sequence[Description]) -> list[str]:
+    """Pretrained weights never travel, so their hashes must show that all hold the same."""
+    held = [(role, sha, d.name) for d in descriptions for role, (sha, _) in d.pretrained.items()]
+    commonest = reversed(Counter((role, sha) for role, sha, _ in held).most_common())
+    usual = {role: sha for (role, sha), _ in commonest}
+    return [
+        f"{name} holds another {title_of(role)} than most ({sha[:8]}, not {usual[role][:8]})"
+        for role, sha, name in held
+        if sha != usual[role]
+    ]
 
 
 def _class_conflicts(descriptions: Sequence[Description]) -> list[str]:

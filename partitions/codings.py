@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from fedcond.errors import listing
+from fedcond.partitions.dataset import is_encoded
 from fedcond.partitions.description import Description, Summary
 
 _FEWEST_ROWS = 10
@@ -18,7 +19,7 @@ def other_codings(descriptions: Sequence[Description]) -> list[str]:
     tables = [d for d in descriptions if not d.image_shape]
     by_column: dict[str, dict[str, Summary]] = {}
     for description in tables:
-        for summary in description.summaries:
+        for summary in (own for own in description.summaries if not is_encoded(own.name)):
             by_column.setdefault(summary.name.casefold(), {})[description.name] = summary
     doubts = [next(_other_words("the label", {d.name: d.held_classes or () for d in tables}), "")]
     for name, own in by_column.items():

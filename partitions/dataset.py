@@ -1,12 +1,15 @@
 """Labelled samples, before anyone owns them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+# By role, the hash of a pretrained model's weights, and how many features it has added.
+Pretrained = Mapping[str, tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Dataset:
     superclasses: tuple[str, ...] = ()
     order: Array | None = None  # when each sample was taken
     notes: tuple[str, ...] = ()  # what reading it dropped, merged or passed over
+    # What a backbone has yet to turn into columns, by role: `text`s, or paths of `image`s.
+    unencoded: Mapping[str, Array] = field(default_factory=dict)
+    pretrained: Pretrained = field(default_factory=dict)
+    text_bytes: Array | None = None  # each text in UTF-8, for a model that is adapted to it
 
     @property
     def is_table(self) -> bool:
@@ -60,13 +67,27 @@ class Samples:
     columns: tuple[Column, ...] = ()
     groups: Array | None = None
     order: Array | None = None
+    text_bytes: Array | None = None
 
     def __len__(self) -> int:
         return len(self.y)
 
     def take(self, rows: Array) -> "Samples":
-        groups, order = rows_of(self.groups, rows), rows_of(self.order, rows)
-        return Samples(self.x[rows], self.y[rows], self.classes, self.columns, groups, order)
+        more = (rows_of(own, rows) for own in (self.groups, self.order, self.text_bytes))
+        return Samples(self.x[rows], self.y[rows], self.classes, self.columns, *more)
+
+
+def encoded_names(role: str, width: int) -> list[str]:
+    """Name a backbone's columns. The last says whether a sample lacks its text or image."""
+    return [f"[{role}] {place}" for place in (*range(width), "absent")] if width else []
+
+
+def title_of(role: str) -> str:
+    return f"{role} backbone" if role in ("text", "image") else role
+
+
+def is_encoded(column: str) -> bool:
+    return column.startswith(("[text] ", "[image] "))
 
 
 def rows_of(values: Array | None, rows: Array) -> Array | None:

@@ -44,6 +44,8 @@ class Description(BaseModel, frozen=True):
     target: Summary | None = None  # of labels that are quantities
     dominant_class: str | None = None  # which holds four rows in five, where there are two at most
     unnamed_classes: bool = False  # whether it holds classes beyond those that it names
+    pretrained: dict[str, tuple[str, int]] = {}
+    own_model: bool = False  # whether a site's config names another model than the run
     # Only a simulation tells these:
     held_classes: tuple[str, ...] | None = None
     would_withhold: bool = False
@@ -65,6 +67,7 @@ def describe(population: Population, index: int, fingerprint: str = "") -> Descr
         pixel_range=full_range(train.x) if deep else None,
         target=_moments("label", train.y) if train.y.dtype.kind == "f" else None,
         dominant_class=_dominant_class(train),
+        pretrained=dict(population.dataset.pretrained),
     )
 
 

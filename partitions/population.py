@@ -99,8 +99,8 @@ class Population:
             x = _rotate(x, share.angle)
         if share.relabel is not None:
             y = np.asarray(share.relabel, dtype=np.int64)[y]
-        groups, order = rows_of(data.groups, rows), rows_of(data.order, rows)
-        return Samples(x, y, self.classes, data.columns, groups, order)
+        more = (rows_of(own, rows) for own in (data.groups, data.order, data.text_bytes))
+        return Samples(x, y, self.classes, data.columns, *more)
 
 
 def sample_clients(seen: Array, count: int, seed: int, purpose: str) -> list[int]:

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedcond.errors import InputError, PrivateError, listing
-from fedcond.partitions.dataset import Array, Samples, form_of
+from fedcond.partitions.dataset import Array, Pretrained, Samples, encoded_names, form_of
 from fedcond.partitions.names import loose_positions, only_marks, recode
 from fedcond.partitions.pixels import BYTES, Range, as_bytes, stretched
 
@@ -36,6 +36,15 @@ class Schema(BaseModel, frozen=True):
     positive: int | None = None  # of two classes, the one that is looked for
     fills_absent: bool = False  # whether a column that the data lacks is read as gaps
     notes: tuple[str, ...] = ()  # what reading the data dropped, merged or passed over
+    pretrained: dict[str, tuple[str, int]] = {}
+    text_bytes: int = 0  # which follow the columns, for a model that is adapted to the text
+
+    def with_pretrained(self, pretrained: Pretrained) -> "Schema":
+        """A schema that was agreed beforehand need not list a backbone's features."""
+        known = {feature.name for feature in self.features}
+        names = (n for role, (_, width) in pretrained.items() for n in encoded_names(role, width))
+        features = (*self.features, *(Feature(name=name) for name in names if name not in known))
+        return self.model_copy(update={"features": features, "pretrained": dict(pretrained)})
 
     @property
     def regression(self) -> bool:
@@ -66,7 +75,7 @@ class Schema(BaseModel, frozen=True):
         widths = (
             1 + f.has_gaps if f.categories is None else len(f.categories) for f in self.features
         )
-        return (sum(widths),)
+        return (sum(widths) + self.text_bytes,)
 
     def in_depth(self, x: Array) -> Array:
         """Bring images to the depth that the model takes."""
@@ -97,7 +106,7 @@ class Schema(BaseModel, frozen=True):
             elif (own is None) != (feature.categories is None) and not np.isnan(x[:, at]).all():
                 wanted = "numbers" if feature.categories is None else "categories"
                 raise InputError(f"column {feature.name!r} should hold {wanted}")
-        return x
+        return np.hstack([x, np.asarray(samples.text_bytes)]) if self.text_bytes else x
 
     def labels(self, samples: Samples) -> Array:
         """Return positions among the agreed classes, or else standardised quantities."""

@@ -26,6 +26,7 @@ def check(
     """Show, offline, how a run with these settings reads the data, and what would leave."""
     from flwr.app import RecordDict
 
+    from fedcond.partitions.dataset import is_encoded
     from fedcond_app.client.engine import AtSite
     from fedcond_app.client.site_config import Site
     from fedcond_app.client.state import ClientState
@@ -46,7 +47,10 @@ def check(
         f"{site.name}: {told.train_examples} samples to train on, {told.test_examples} to test on"
     )
     typer.echo(f"  the label: {label}")
-    for column in data.columns:
+    for role, (_, width) in data.pretrained.items():
+        if width:
+            typer.echo(f"  the {role}s: {width} features of the backbone")
+    for column in (own for own in data.columns if not is_encoded(own.name)):
         kind = "numbers" if column.categories is None else f"{len(column.categories)} categories"
         typer.echo(f"  {column.name}: {kind}")
     for note in withheld:

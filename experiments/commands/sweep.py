@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from itertools import count
-from typing import Any
+from typing import Any, TypeGuard
 
 from fedcond.experiments.commands import terminal
 from fedcond.experiments.studies.folder import StudyFolder
 from fedcond.experiments.studies.plan import Trial
 from fedcond.experiments.studies.sweep import Placement, SweepRun
 from fedcond_app.config.check import whole_settings
-from fedcond_app.config.settings import Settings
+from fedcond_app.config.settings import RunSettings, Settings
 from fedcond_app.server.table import result_table
 from fedcond_app.transport.threads import usable_cpus
 
@@ -52,12 +52,18 @@ def _list(trials: Sequence[Trial], folder: StudyFolder, cores: int) -> None:
     left = {trial.id for trial in folder.unfinished(trials)}
     for trial in trials:
         state = "not timed" if trial.id in left else "done"
-        if trial.id in left and isinstance(settings := whole_settings(trial.settings), Settings):
+        if trial.id in left and _can_be_timed(settings := whole_settings(trial.settings)):
             total += (seconds := estimator.seconds(settings))
             state = f"{seconds:.0f} s"
         terminal.say(f"{state:>9}  {_title(trial)}")
     duration = timedelta(seconds=round(total / min(cores, len(left) or 1)))
     terminal.say(f"{len(trials)} trials, {len(left)} to run: roughly {duration} on {cores} CPU(s).")
+
+
+def _can_be_timed(settings: RunSettings) -> TypeGuard[Settings]:
+    if not isinstance(settings, Settings):
+        return False
+    return not (settings.backbone or settings.client_models or settings.adapts)
 
 
 def _title(trial: Trial) -> str:

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
+from fedcond_app.config.console import STDERR
 from fedcond_app.server.observers import Observer
 from fedcond_app.storage.checkpoints import Progress
 
 out = Console(markup=False, highlight=False, emoji=False)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+err = STDERR
 
 
 def say(text: str) -> None:

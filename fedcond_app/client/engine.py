@@ -18,6 +18,7 @@ class ClientEngine:
     shares_data = True  # whether samples may leave a client, as references and Others need
     shares_disk = True  # if not, a client's files must outlast a power cut, and serve on their own
     overall_budget: tuple[float, float] | None = None  # epsilon and delta, over all runs
+    own_model = False  # whether a site's config has put another model in the place of the run's
 
     def __init__(self) -> None:
         self._states: dict[int, RecordDict] = defaultdict(RecordDict)

@@ -73,7 +73,7 @@ def _site(context: Context, token: str) -> Callable[[ClientMessage], Message]:
 
 def _answerer(site: Site, context: Context, token: str) -> Callable[[ClientMessage], Message]:
     try:
-        settings = site.settings(whole_settings(context.run_config))
+        settings = site.settings(sent := whole_settings(context.run_config))
         settings.loaded_mods()
     except InputError as error:
         reason = f"site {site.name}: {error}"
@@ -90,5 +90,6 @@ def _answerer(site: Site, context: Context, token: str) -> Callable[[ClientMessa
     engine = AtSite(
         context.state, (policy.dp_epsilon, policy.dp_delta) if policy.dp_epsilon else None
     )
+    engine.own_model = site.replaces_model(sent)
     host = Host(engine, settings, population, RunFolder(site.state / token))
     return lambda sent: host.handle([sent])[0]

@@ -58,7 +58,7 @@ class Host:
         self._clients: dict[int, ClientState] = {}
         self._cancelled = threading.Event()
         self._lock = threading.Lock()
-        self._runners: dict[str | None, EnsembleRunner | NetworkRunner] = {}
+        self._runners: dict[tuple[str | None, ...], EnsembleRunner | NetworkRunner] = {}
 
     def handle(self, cohort: Sequence[ClientMessage]) -> list[Message]:
         """Return each client's reply, or its error as a reply."""
@@ -134,27 +134,34 @@ class Host:
         return answer(message)
 
     def _run(self, client: ClientState, round_context: RoundContext, message: Message) -> Message:
+        settings, model = self._settings, tuple[str, ...]()
+        if isinstance(settings, Settings) and settings.client_models:
+            settings = settings.for_client(message.metadata.dst_node_id, client.share.name)
+            model = settings.model, settings.model_args
         with self._lock:
-            if (statistic := round_context.statistic) not in self._runners:
-                self._runners = {statistic: self._new_runner(round_context)}
-            runner = self._runners[statistic]
+            if (key := (statistic := round_context.statistic, *model)) not in self._runners:
+                self._runners = {k: own for k, own in self._runners.items() if k[0] == statistic}
+                self._runners[key] = self._new_runner(settings, round_context)
+            runner = self._runners[key]
         return runner.answer(client, round_context, message)
 
-    def _new_runner(self, context: RoundContext) -> "EnsembleRunner | NetworkRunner":
+    def _new_runner(
+        self, settings: RunSettings, context: RoundContext
+    ) -> "EnsembleRunner | NetworkRunner":
         schema = context.data_schema
         assert schema is not None
-        if isinstance(self._settings, EnsembleSettings):
-            return EnsembleRunner(self._settings, schema)
+        if isinstance(settings, EnsembleSettings):
+            return EnsembleRunner(settings, schema)
         from fedcond_app.client.network import NetworkRunner  # introductions do without torch
 
-        assert isinstance(self._settings, Settings)
+        assert isinstance(settings, Settings)
         # A site's policy has seen the settings, so no message may name other code.
-        usual = ("none",) if self._settings.private else ("none", *BUILT_IN["statistic"])
+        usual = ("none",) if settings.private else ("none", *BUILT_IN["statistic"])
         if context.statistic not in (None, *usual) and not self._engine.shares_data:
             raise PermissionError(
                 f"the run's settings do not name the statistic {context.statistic}"
             )
-        settings = self._settings.replacing(statistic=context.statistic or self._settings.statistic)
+        settings = settings.replacing(statistic=context.statistic or settings.statistic)
         return NetworkRunner(settings, schema, self._cancelled)
 
 

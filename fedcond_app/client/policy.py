@@ -47,7 +47,10 @@ class Policy(BaseModel, extra="forbid", frozen=True):
         ]
         # An approved bundle would be worth little if a setting could name any function to run.
         named = [name for key in _NAMING_CODE for name in read_list(config.get(key, ""), key)]
-        for name in named if self.bundles or self.plugins else ():
+        named += (
+            [own.model for own in settings.each_model()] if isinstance(settings, Settings) else []
+        )
+        for name in dict.fromkeys(named) if self.bundles or self.plugins else ():
             if plugins.is_target(name) and name not in (*self.plugins, *self.methods):
                 faults.append(f"it does not allow the plug-in {name}")
         require_none(faults, "its policy refuses this run: ")

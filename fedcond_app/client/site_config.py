@@ -23,7 +23,10 @@ from fedcond_app.config.settings import FILE_KEYS, DataSettings, Kind, RunSettin
 from fedcond_app.data.loading import load_dataset, read_options
 
 # How a site's files are written is its own affair, so its node config may override these.
-OWN_KEYS = (*FILE_KEYS, "group-column", "order-column", "ignore-columns", "device", "embedding")
+OWN_KEYS = (
+    *(*FILE_KEYS, "group-column", "order-column", "text-column", "image-column", "ignore-columns"),
+    *("device", "embedding", "backbone", "public-data", "model", "model-args"),
+)
 _MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -55,15 +58,28 @@ class Site:
         self.policy.admit(sent)
         config = sent.as_config()
         own = {key: value for key, value in self._own.items() if key in config}
-        if not (asked := config.get("embedding")):
-            own.pop("embedding", None)
-        elif "embedding" not in own and (not _MODEL_NAME.fullmatch(asked) or Path(asked).exists()):
-            raise InputError("only a site's own node config may name a folder as its embedding")
+        for key in ("embedding", "backbone", "public-data", "text-column", "image-column"):
+            if not config.get(key):  # the site says where they are, and the run whether they serve
+                own.pop(key, None)
+        if "model" in own:
+            own = {"model-args": "", **own, "client-models": ""}
+        for key, name in _models_named(sent):
+            if key not in own and (not _MODEL_NAME.fullmatch(name) or Path(name).exists()):
+                raise InputError(f"only a site's own node config may name a folder as its {key}")
+        if config.get("public-data") and "public-data" not in own:
+            raise InputError("its node config must say where its copy of public-data lies")
         paths = {"data-dir": str(self.state / "cache"), "second-dataset": "", "out": ""}
         settings = sent.parse(config | own | paths)
         if isinstance(settings, Settings) and (settings.private or settings.secure_aggregation):
             check_privacy(choose(settings))  # which the site does not leave to the server
         return settings
+
+    def replaces_model(self, sent: RunSettings) -> bool:
+        if not isinstance(sent, Settings) or not {"model", "model-args"} & set(self._own):
+            return False
+        own = self.settings(sent)
+        mine, theirs = ((s.model, read_table(s.model_args, "model-args")) for s in (own, sent))
+        return mine != theirs or bool(sent.client_models)
 
     def population(self, settings: RunSettings) -> Population:
         """Read the data once. Later messages, each a new process, map the cached arrays."""
@@ -90,6 +106,9 @@ class Site:
     def _cache_key(self, settings: RunSettings) -> str:
         sha = hashlib.sha256(f"{self.name}{self._unseen}{settings.prefers_quantities}".encode())
         sha.update(f"{self.policy.columns}{settings.least_count > 1}".encode())
+        if settings.backbone:  # whose features, hashes and texts the cache holds
+            keys = {"model", "model_args", "client_models", "public_data", "device"}
+            sha.update(settings.model_dump_json(include=keys).encode())
         sha.update(settings.model_dump_json(include=set(DataSettings.model_fields)).encode())
         below = (
             Path(top, n) for top, _, names in os.walk(self.data, followlinks=True) for n in names
@@ -99,3 +118,15 @@ class Site:
                 stat = file.stat()
                 sha.update(f"{file!r}{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}".encode())
         return sha.hexdigest()[:16]
+
+
+def _models_named(sent: RunSettings) -> list[tuple[str, str]]:
+    """Return each pretrained model that the server names, with its setting."""
+    named = [("backbone", name) for name in sent.backbones().values()]
+    if isinstance(sent, Settings):
+        adapted = (
+            read_table(s.model_args, "model-args") for s in sent.each_model() if s.model == "lora"
+        )
+        named += [("model-args", str(own["base"])) for own in adapted if own.get("base")]
+        named += [("embedding", sent.embedding)] if sent.embedding else []
+    return named

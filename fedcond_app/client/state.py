@@ -39,6 +39,7 @@ class ClientState:
             describe(self.population, self.index, self.fingerprint),
             not self.engine.shares_data,
         )
+        told = told.model_copy(update={"own_model": True}) if self.engine.own_model else told
         if settings.schema_:
             return bare(told), []
         if not real and self.population.dataset.owners is None:

@@ -8,7 +8,7 @@ from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
 from fedcond_app.config.ensemble import EnsembleSettings, check_ensemble
 from fedcond_app.config.given_schema import given_schema
-from fedcond_app.config.methods import choose
+from fedcond_app.config.methods import choose, require_mixing
 from fedcond_app.config.privacy import check_privacy
 from fedcond_app.config.settings import Kind, RunSettings, Settings
 
@@ -27,6 +27,11 @@ def check(settings: Kind) -> Kind:
         raise InputError("resuming needs the run's folder in --out")
     if settings.label_map and settings.task == "regression":
         raise InputError("label-map merges classes, but task=regression has none")
+    if (settings.text_column or settings.image_column) and not settings.backbones():
+        raise InputError(
+            "text-column and image-column need a backbone, such as "
+            "sentence-transformers/all-MiniLM-L6-v2 or timm/resnet18.a1_in1k"
+        )
     settings.loaded_mods()
     given_schema(settings, settings.positive_class)
     if isinstance(settings, EnsembleSettings):
@@ -54,5 +59,12 @@ def _check_network(settings: Settings) -> None:
     if settings.deployed and settings.shift not in ("auto", "natural"):
         raise InputError(f"sites bring their own data, so shift={settings.shift} cannot apply")
     check_privacy(choice := choose(settings))
+    for own in (models := settings.each_model()):
+        if own.model != "auto" and not plugins.in_zoo(own.model):
+            plugins.locate("model", own.model, plugins.BUILT_IN["model"])
+    if len(models) > 1:
+        require_mixing(choice, "client-models names several")
+    if settings.backbone and settings.embedding:
+        raise InputError("with a backbone, the statistic sees its features: leave out embedding")
     if choice.kind.reference and settings.deployed:
         raise InputError(f"method={settings.method} is a reference that runs in simulation only")

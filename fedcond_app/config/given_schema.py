@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
+from fedcond.errors import InputError
 from fedcond.partitions.agreement import named_positive
 from fedcond.partitions.schema import Feature, Schema
 from fedcond_app.config.base import validated
@@ -36,7 +37,7 @@ class _Form(_Strict):
     def _whole(self) -> Self:
         if len(set(self.classes)) != len(self.classes) or len(self.classes) == 1:
             raise ValueError("classes must be two or more different names")
-        if bool(self.classes) == bool(self.label) or bool(self.columns) == bool(self.shape):
+        if bool(self.classes) == bool(self.label) or (self.columns and self.shape):
             raise ValueError("give either classes or label, and either columns or shape")
         return self
 
@@ -45,6 +46,8 @@ def given_schema(settings: DataSettings, positive: str = "") -> Schema | None:
     if not settings.schema_:
         return None
     form = validated(_Form, settings.given_form(), "schema")
+    if not (form.columns or form.shape or settings.backbone):
+        raise InputError("schema: give either classes or label, and either columns or shape")
     features = [
         own.feature(name) if isinstance(own, _Number) else Feature.with_other(name, own)
         for name, own in form.columns.items()

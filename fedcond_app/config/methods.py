@@ -100,3 +100,11 @@ def _flower_strategy(
     given = {key: value for key, value in usual.items() if key in accepts} | given
     strategy: Strategy = kind(**plugins.checked(kind, given, f"method-args of {name}"))
     return strategy
+
+
+def require_mixing(choice: Choice, because: str) -> None:
+    if not choice.kind.mixes_models:
+        raise InputError(
+            f"method={choice.settings.method} needs one model at all clients, but {because}; "
+            f"{', '.join(plugins.mixing_methods())} take a mixed fleet"
+        )

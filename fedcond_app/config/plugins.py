@@ -49,6 +49,7 @@ _METHODS = {
     "fedala": "fedala:FedAla",
     "fedpac": "fedpac:FedPac",
     "pefll": "pefll:PeFll",
+    "fedmosaic": "fedmosaic:FedMosaic",
 }
 _CLUSTERED = "iid label subclass rotation semantic permutation domain combined"
 BUILT_IN: dict[Kind, dict[str, str]] = {
@@ -69,7 +70,8 @@ BUILT_IN: dict[Kind, dict[str, str]] = {
             "mlp",
             "logistic",
         )
-    },
+    }
+    | {"lora": "fedcond_app.learning.adapters:lora"},
     "optimizer": {name.lower(): f"torch.optim:{name}" for name in ("SGD", "Adam", "AdamW")},
     "lr-schedule": {
         name: f"fedcond_app.learning.recipe:{name}"
@@ -115,6 +117,10 @@ def unknown(kind: str, name: str, built_in: Mapping[str, str]) -> InputError:
     return InputError(
         f"unknown {kind} {name!r}; {suggestion(name, [*built_in, *_installed(kind)])}"
     )
+
+
+def mixing_methods() -> list[str]:
+    return [name for name in _METHODS if load("method", name).mixes_models]
 
 
 def in_zoo(model: str) -> bool:

@@ -31,6 +31,7 @@ def check_privacy(choice: Choice) -> None:
         f"statistic={choice.statistic}, but only sketch": choice.statistic
         not in ("none", "sketch"),
         "embedding": bool(settings.embedding),
+        "model=lora": settings.adapts,
         "class-weight": settings.class_weight != "none",
         "tasks": settings.tasks > 1,
     }

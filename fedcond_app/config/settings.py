@@ -10,11 +10,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field
 
+from fedcond.errors import InputError
 from fedcond.partitions.scenarios.dealing import Request
 from fedcond.partitions.sources.limits import MOST_CLIENTS
 from fedcond.partitions.sources.named import NAMES
 from fedcond_app.config import plugins
 from fedcond_app.config.base import Checked, inline_toml, read_list, read_table, read_toml
+from fedcond_app.config.client_models import ClientModels
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=0)]
@@ -50,6 +52,11 @@ def out_path(out: str | Path | None) -> Path:
     return (Path(out).expanduser() if out else Path("runs") / new_token()).absolute()
 
 
+def whole_path(model: str) -> str:
+    """A pretrained model goes by a folder or by a name on the hub."""
+    return str(folder.absolute()) if (folder := Path(model).expanduser()).is_dir() else model
+
+
 class DataSettings(Checked):
     """Which data is read, and how."""
 
@@ -65,6 +72,15 @@ class DataSettings(Checked):
     client_column: str = Field("", description="The column that names each row's client")
     group_column: str = Field("", description="Rows that share this value stay in one split")
     order_column: str = Field("", description="The latest rows by this column are held out")
+    text_column: str = Field("", description="The column that holds text, for the `backbone`")
+    image_column: str = Field("", description="The column that holds paths of images, likewise")
+    backbone: str = Field("", description="A frozen pretrained encoder, by name or folder")
+    backbone_size: Annotated[int, Field(ge=32)] | Auto = Field(
+        "auto", description="The side at which it sees images; `auto`: its own"
+    )
+    max_tokens: Annotated[int, Field(ge=8, le=8192)] = Field(
+        256, description="Longer texts are cut"
+    )
     ignore_columns: str = Field("", description="Columns to leave out, separated by commas")
     columns: Literal["same", "shared", "all"] = Field(
         "same", description="Where clients' columns differ: refuse, keep the shared, or add gaps"
@@ -100,6 +116,15 @@ class DataSettings(Checked):
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fedcond"
         return Path(self.data_dir or usual).expanduser()
 
+    def backbones(self) -> dict[str, str]:
+        """Return the encoders by role, or one under "" whose kind is its role."""
+        if "=" not in self.backbone:
+            return {"": self.backbone} if self.backbone else {}
+        table = read_table(self.backbone, "backbone")
+        if set(table) - {"text", "image"} or not all(isinstance(n, str) for n in table.values()):
+            raise InputError('backbone is one name, or {text = "NAME", image = "NAME"}')
+        return dict(sorted(table.items()))
+
     def given_form(self) -> dict[str, Any]:
         """Return what `schema` holds: an inline TOML table, or a file's."""
         if self.schema_.lstrip().startswith("{") or not self.schema_:
@@ -125,7 +150,9 @@ class DataSettings(Checked):
         """Make paths absolute, for processes that work in another directory."""
         changes: dict[str, Any] = {"data_dir": str(self.cache.absolute())}
         changes |= {"schema_": inline_toml(self.given_form())} if self.schema_ else {}
-        for name in ("dataset", "second_dataset", "embedding"):
+        if encoders := {role: whole_path(name) for role, name in self.backbones().items()}:
+            changes["backbone"] = encoders.get("") or inline_toml(encoders)
+        for name in ("dataset", "second_dataset", "embedding", "public_data"):
             value = getattr(self, name, "")
             scheme = "hf:" if value.startswith("hf:") else ""
             path = Path(value.removeprefix(scheme)).expanduser()
@@ -216,6 +243,10 @@ class Settings(RunSettings):
     )
     model: str = Field("auto", description="`auto`: `cnn` for images and signals, else `mlp`")
     model_args: str = Field("", description="The model's arguments")
+    client_models: str = Field("", description="Models that clients take in turn, or by name")
+    public_data: str = Field(
+        "", description="Unlabelled samples on which `fedmosaic` aligns models"
+    )
     head: str = Field(
         "", description="The output layer's name; empty to find it by running the model"
     )
@@ -277,6 +308,28 @@ class Settings(RunSettings):
     @property
     def private(self) -> bool:
         return self.dp_epsilon != "none"
+
+    def for_client(self, number: int, name: str) -> Self:
+        """Return them with one client's own model."""
+        if not self.client_models:
+            return self
+        own = ClientModels.read(self.client_models).of(number, name)
+        return self.model_copy(update={"client_models": "", **own})
+
+    def each_model(self) -> list[Self]:
+        """Return them once for each model that a client may have."""
+        listed = ClientModels.read(self.client_models).distinct() if self.client_models else [{}]
+        each = (self.model_copy(update={"client_models": "", **own}) for own in listed)
+        return list(dict.fromkeys(each))
+
+    @property
+    def text_bytes(self) -> int:
+        """How much of each text an adapted model reads."""
+        return 8 * self.max_tokens
+
+    @property
+    def adapts(self) -> bool:
+        return any(own.model == "lora" for own in self.each_model())
 
     def extends(self, rounds: int) -> bool:
         """Tell whether a run of fewer rounds is the start of this one."""

@@ -23,6 +23,9 @@ def read_options(settings: DataSettings) -> ReadOptions:
         prefers_quantities=settings.prefers_quantities,
         revision=settings.revision,
         order_column=settings.order_column,
+        text_column=settings.text_column,
+        image_column=settings.image_column,
+        has_backbone=bool(settings.backbone),
         sheet=settings.sheet,
         bounds=settings.censored == "bound",
         signals={"yes": True, "no": False}.get(settings.signals),
@@ -38,6 +41,10 @@ def read_options(settings: DataSettings) -> ReadOptions:
         image_size=None if settings.image_size == "auto" else (settings.image_size,) * 2,
         image_channels=None if settings.image_channels == "auto" else settings.image_channels,
     )
+    if settings.backbone:
+        from fedcond_app.data.backbone import image_side  # imports torch
+
+        options = replace(options, usual_side=image_side(settings) or options.usual_side)
     if (schema := given_schema(settings)) is None:
         return options
     columns = () if schema.image_shape else schema.features
@@ -50,8 +57,13 @@ def read_options(settings: DataSettings) -> ReadOptions:
 
 
 def load_dataset(
-    source: str, settings: DataSettings, options: ReadOptions | None = None
+    source: str,
+    settings: DataSettings,
+    options: ReadOptions | None = None,
+    *,
+    with_pixels: bool = False,
 ) -> Dataset:
+    """`with_pixels` leaves images for a backbone to encode once a scenario has shifted them."""
     options = options or read_options(settings)
     if source not in NAMES:
         dataset = read_source(source, options)
@@ -61,7 +73,17 @@ def load_dataset(
         seed = settings.seed if source == "fedcal" else 0
         dataset = _named(source, settings.cache, seed, settings.revision)
     mapped = map_labels(dataset, read_table(settings.label_map, "label-map"))
+    if not (with_pixels and mapped.is_images):
+        mapped = encoded(mapped, settings, options)
     return replace(mapped, notes=tuple(options.notes))
+
+
+def encoded(dataset: Dataset, settings: DataSettings, options: ReadOptions) -> Dataset:
+    if not settings.backbone:
+        return dataset
+    from fedcond_app.data.backbone import encode
+
+    return encode(dataset, settings, options)
 
 
 _named = lru_cache(maxsize=2)(read_named)

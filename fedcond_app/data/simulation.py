@@ -16,10 +16,11 @@ from fedcond.partitions.sources.joining import join_domains
 from fedcond.partitions.sources.reading import require_classes
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
+from fedcond_app.config.client_models import ClientModels
 from fedcond_app.config.ensemble import EnsembleSettings
 from fedcond_app.config.settings import RunSettings, Settings
 from fedcond_app.data.ensemble import simulate_sites
-from fedcond_app.data.loading import load_dataset
+from fedcond_app.data.loading import load_dataset, read_options
 
 _OF_CLASSES = ("label", "subclass", "semantic", "permutation", "combined", "dirichlet", "dominant")
 _PARTNERS = {"mnist": "fashion-mnist", "fashion-mnist": "mnist"}
@@ -37,15 +38,18 @@ def populate(settings: RunSettings) -> tuple[RunSettings, Population]:
 def simulate(settings: Settings) -> tuple[Settings, Population]:
     """Build the population, and return it with the settings that the data has decided."""
     located = settings.anchored()
-    dataset = load_dataset(located.dataset, settings)
+    dataset = load_dataset(located.dataset, located, with_pixels=True)
     require_classes(dataset, settings.dataset)
     shift = _shift(settings, dataset)
     if shift == "domain" and (other := located.second_dataset or _PARTNERS.get(settings.dataset)):
-        dataset = join_domains(dataset, load_dataset(other, settings))
+        dataset = join_domains(dataset, load_dataset(other, located, with_pixels=True))
     population = _scenario(shift, settings)(dataset, request_for(settings, shift))
     _require_sound(population, shift)
     if settings.score_on == "validation":
         population = _without_tests(population, settings)
+    if settings.backbone and dataset.is_images:
+        population = _encoded(population, located)
+    _require_named(population, settings)
     seen = int(population.seen.sum())
     trained_clusters = len(np.unique(population.homes[population.seen]))
     # Where a scenario has no clusters, the number given still tells IFCA how many to look for.
@@ -61,6 +65,20 @@ def simulate(settings: Settings) -> tuple[Settings, Population]:
     if (smallest := min((len(own.train) for own in doubtful), default=2)) < 2 * settings.tasks:
         raise InputError(f"a client's {smallest} samples cannot fill tasks={settings.tasks}")
     return decided, population
+
+
+def _encoded(population: Population, settings: Settings) -> Population:
+    from fedcond_app.data.backbone import encode_views
+
+    population = encode_views(population, settings, options := read_options(settings))
+    notes = (*population.dataset.notes, *options.notes)
+    return replace(population, dataset=replace(population.dataset, notes=notes))
+
+
+def _require_named(population: Population, settings: Settings) -> None:
+    named = set(ClientModels.read(settings.client_models).by_name)
+    if named and (strangers := named - {share.name for share in population.shares}):
+        raise InputError(f"client-models: there is no client named {min(strangers)!r}")
 
 
 def _shift(settings: Settings, dataset: Dataset) -> str:

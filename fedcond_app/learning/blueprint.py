@@ -108,7 +108,9 @@ class Blueprint:
         output = self._settings.head or Anatomy.of(model, self.batch).output_layer
         if output is not None and output not in (names := dict(model.named_modules())):
             raise InputError(f"head={output} is no layer of the model; {suggestion(output, names)}")
-        entry = entry_layer(model, self.batch) if self._conditioning else None
+        entry = None
+        if self._conditioning:
+            entry = getattr(model, "conditioned_at", None) or entry_layer(model, self.batch)
         return _Trial(channels_last, draws, output, entry)
 
     def _logits(self, model: nn.Module, batch: Tensor) -> None:
@@ -132,7 +134,7 @@ class Blueprint:
 
     def _condition(self, model: nn.Module, conditioning: Conditioning) -> None:
         entry = self._trial.entry_layer
-        if self._settings.revision == 1:
+        if self._settings.revision == 1 and self._name != "lora":
             entry = next(iter(dense_layers(model)), None)
         if not entry:
             raise InputError(

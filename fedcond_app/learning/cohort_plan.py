@@ -28,15 +28,16 @@ class CohortPlan:
 
 
 def plan_cohorts(
-    settings: Settings, blueprint: Blueprint, cohorts: Cohorts, device: str | None
+    settings: Settings, blueprint: Blueprint, cohorts: Cohorts, device: str | None, is_mixed: bool
 ) -> CohortPlan:
     """`device` is None for real sites, which hold one client each."""
     if settings.cohort == "false" or device is None:
         return CohortPlan()
-    if (forced := settings.cohort == "true") is False and settings.revision == 1:
+    if not (forced := settings.cohort == "true") and settings.revision == 1:
         return CohortPlan()
     size = min(_WEIGHTS[device] // max(blueprint.size, 1), _MOST[device])
-    obstacle = _of_settings(settings) or ("" if forced else _slower(blueprint, size, device))
+    obstacle = "their models differ" if is_mixed else _of_settings(settings)
+    obstacle = obstacle or ("" if forced else _slower(blueprint, size, device))
     obstacle = obstacle or _of_model(blueprint, cohorts)
     if obstacle and forced:
         raise InputError(f"cohort=true cannot be, because {obstacle}")
@@ -46,6 +47,7 @@ def plan_cohorts(
 def _of_settings(settings: Settings) -> str:
     unfit = {
         "mods": bool(settings.mods),  # one that holds a lock would wait for itself
+        "model=lora": settings.model == "lora",
         "dp-epsilon": settings.private,
         "augment": bool(settings.augment),
         "precision=bfloat16": settings.precision != "float32",

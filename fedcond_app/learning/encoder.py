@@ -32,6 +32,7 @@ class TableEncoder(nn.Module):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__()
+        self._text_start = len(schema.features) if schema.text_bytes else None
         columns = list(enumerate(schema.features))
         numeric = [(place, f) for place, f in columns if f.categories is None]
         levels = [(place, code) for place, f in columns for code in range(len(f.categories or ()))]
@@ -54,6 +55,7 @@ class TableEncoder(nn.Module):
             numbers.nan_to_num(0.0).clamp(-held("bound"), held("bound")),
             rows[:, held("gappy")].isnan(),
             rows[:, held("level_column")] == held("level_code"),
+            *([] if self._text_start is None else [rows[:, self._text_start :]]),
         )
         return torch.cat([part.float() for part in parts], dim=1)
 

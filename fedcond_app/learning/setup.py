@@ -49,6 +49,8 @@ class ModelSetup:
     """The same on the server and on every client, because it follows from what they share."""
 
     def __init__(self, settings: Settings, schema: Schema, device: str | None = None) -> None:
+        adapts_to_text = settings.model == "lora" and "text" in schema.pretrained
+        schema = schema.model_copy(update={"text_bytes": settings.text_bytes * adapts_to_text})
         self.settings, self.schema = settings, schema
         self.task, self.choice = task_for(schema), choose(settings)
         if schema.regression and self.choice.kind.needs_classes:
@@ -60,6 +62,12 @@ class ModelSetup:
         usual = "cnn" if len(schema.input_shape) in (2, 3) else "mlp"
         self.model_name = usual if settings.model == "auto" else settings.model
         self._factory = model_factory(self.model_name, settings.model_args)
+        if self.model_name == "lora":
+            from fedcond_app.learning.adapters import Use
+
+            self._factory = partial(
+                self._factory, Use(settings, schema, self.choice.kind.crosses_widths)
+            )
         self.statistic = load_statistic(self.choice.statistic, settings.statistic_args)
         if settings.embedding and not schema.is_images:
             raise InputError(
@@ -107,11 +115,18 @@ class ModelSetup:
                 y,
                 classes,
             )
+        if schema.is_images and self.settings.backbone:
+            from fedcond_app.learning.features import Features
+            from fedcond_app.learning.pretrained import backbones
+
+            features = Features(backbones(self.settings)["image"], self.settings, self.device)
+            return Evidence(features.of_images(as_bytes(x, schema.value_range)), y, classes)
         if schema.is_images:
             low, high = np.array(schema.value_range, np.float32)
             centre = np.array([feature.mean for feature in schema.features])
             return Evidence((x - low) / (high - low), y, classes, centre)
         rows = self.encode(x).movedim(1, -1).cpu().numpy()
+        rows = rows[:, : -schema.text_bytes] if schema.text_bytes else rows
         bound = _TABLE_BOUND if self.settings.standardize else np.inf
         return Evidence(rows.clip(-bound, bound), y, classes)
 
@@ -143,7 +158,10 @@ class ModelSetup:
         if shape := self.schema.image_shape:
             pixels = rng.integers(256, size=(count, *shape), dtype=np.uint8)
             return pixels if self.schema.takes_bytes else stretched(pixels, self.schema.value_range)
-        return rng.integers(2, size=(count, len(self.schema.features))).astype(np.float64)
+        rows = rng.integers(2, size=(count, len(self.schema.features))).astype(np.float64)
+        text = np.zeros((count, self.schema.text_bytes))
+        text[:, :1] = ord("a") + np.arange(count)[:, None] % 26
+        return np.hstack([rows, text])
 
     @cached_property
     def blueprint(self) -> Blueprint:
@@ -190,8 +208,8 @@ class ModelSetup:
             self.worker_model, blueprint.anatomy, self.recipe, self.task, blueprint.draws_randomly
         )
 
-    def cohort_plan(self, device: str | None) -> CohortPlan:
-        return plan_cohorts(self.settings, self.blueprint, self.cohorts, device)
+    def cohort_plan(self, device: str | None, is_mixed: bool) -> CohortPlan:
+        return plan_cohorts(self.settings, self.blueprint, self.cohorts, device, is_mixed)
 
     def learner(
         self,
@@ -230,8 +248,16 @@ class ModelSetup:
 
     def client(self, learner: TorchLearner, store: Store, agreed: Agreed) -> Client:
         client = self.choice.kind.Client(learner, store, self.choice.params)
-        client.agreed = agreed
+        client.agreed, client.architecture = agreed, self._architecture
         return client
+
+    @cached_property
+    def _architecture(self) -> str:
+        """Where a pretrained model lies differs from site to site, so it goes by its hash."""
+        arguments = read_table(self.settings.model_args, "model-args")
+        if self.model_name == "lora":
+            arguments["base"] = self.worker_model().get_submodule("encoder").sha256
+        return f"{self.model_name} {sorted(arguments.items())}"
 
     def unlabelled(self, x: Array | Tensor, content: RecordDict, agreed: Agreed) -> Weights | None:
         """Return the final model of a new site without labels, if the method has one."""
@@ -284,7 +310,7 @@ class ModelSetup:
 
 def model_factory(name: str, arguments: str) -> Callable[..., Any]:
     if not plugins.in_zoo(name):
-        return plugins.bound("model", name, arguments, positional=2)
+        return plugins.bound("model", name, arguments, positional=3 if name == "lora" else 2)
     from fedcond_app.learning import zoo
 
     if zoo.library_of(name) is None:

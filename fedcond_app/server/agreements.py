@@ -4,7 +4,7 @@ import numpy as np
 from flwr.app import Message, RecordDict
 
 from fedcond.errors import InputError, RunError
-from fedcond.strategies.core.method import Method
+from fedcond.strategies.core.method import MIXED, Method
 from fedcond.strategies.core.weights import Weights, added, mismatch, to_record, unpack
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.learning.statistics import fit_scaling, scaling_of_sums
@@ -63,4 +63,6 @@ def survey(run: Run, grid: ClientGrid, method: Method) -> bool:
     run.enter(1)
     agreement = method.survey(total)
     run.progress.agreed, run.progress.statistic = dict(agreement.numbers), agreement.statistic
+    if run.is_mixed:
+        run.progress.agreed[MIXED] = [1.0]
     return agreement.statistic is not None

@@ -8,7 +8,7 @@ from flwr.app import Message, RecordDict
 from threadpoolctl import threadpool_limits
 
 from fedcond.errors import InputError, RunError, listing, one_line, require_none
-from fedcond.partitions.agreement import agree, require_same_form
+from fedcond.partitions.agreement import agree, require_same_form, require_same_weights
 from fedcond.partitions.codings import other_codings
 from fedcond.partitions.description import Description
 from fedcond.partitions.schema import Schema
@@ -70,6 +70,8 @@ def _settle(
             positive=settings.positive_class,
             columns=settings.columns,
         )
+        require_same_weights(present)
+        schema = schema.with_pretrained(present[0].pretrained)
         roster = [{"name": d.name, "fingerprint": d.fingerprint, "seen": d.seen} for d in present]
         folder.note({"roster": roster, "schema": schema.model_dump()})
         return present, schema

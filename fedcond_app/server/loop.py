@@ -39,7 +39,7 @@ class RoundLoop:
             homes = {node: c.cluster for node, c in enumerate(run.roster) if c.cluster in trained}
         self.setup = setup
         self.method = setup.method(run.store, nodes, homes, bool(run.engine.large_fleet))
-        self.cohorts = setup.cohort_plan(self.device)
+        self.cohorts = setup.cohort_plan(self.device, run.is_mixed)
         run.cohort_size = self.cohorts.size
         self._grid = ClientGrid(run, self._settings.quorum, setup.schema, self.method.vet)
         if self._settings.secure_aggregation:

@@ -4,6 +4,7 @@ from typing import Any
 
 from fedcond.errors import RunError, listing
 from fedcond.partitions.schema import Schema
+from fedcond_app.config.methods import require_mixing
 from fedcond_app.config.settings import Settings
 from fedcond_app.learning.machine import device_for, one_thread_each
 from fedcond_app.learning.setup import ModelSetup
@@ -17,8 +18,14 @@ from fedcond_app.storage.card import Card, Entry
 
 def train_network(run: Run, settings: Settings, schema: Schema) -> Outcome:
     with one_thread_each():
-        setup = ModelSetup(settings, schema, run.engine.server_device)
-        setup.blueprint, setup.recipe  # noqa: B018 - tries them, before any client has to
+        setup, *others = (
+            ModelSetup(own, schema, run.engine.server_device) for own in settings.each_model()
+        )
+        if settings.deployed and (own := [site.name for site in run.roster if site.own_model]):
+            require_mixing(setup.choice, f"{listing(own)} has its own")
+        for tried in (setup, *others):
+            tried.blueprint, tried.recipe  # noqa: B018 - tries them, before any client has to
+        run.is_mixed = bool(others) or (settings.deployed and bool(own))
         if settings.embedding and setup.statistic and run.engine.shares_disk:
             from fedcond_app.learning.embedding import backbone
 
@@ -41,7 +48,7 @@ def _outcome(run: Run, settings: Settings, loop: RoundLoop) -> Outcome:
     optimizer = setup.choice.server_optimizer
     config = settings.replacing(
         task="regression" if setup.schema.regression else "classification",
-        model=setup.model_name,
+        model=settings.model if settings.client_models else setup.model_name,
         statistic=setup.choice.statistic,
         server_optimizer=optimizer or settings.server_optimizer,
     ).as_config()

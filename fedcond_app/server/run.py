@@ -47,6 +47,7 @@ class Run:
         self.roster: Sequence[Description] = ()
         self.seen: Array = np.zeros(0, bool)  # by client, whether it trains
         self.training: list[int] = []
+        self.is_mixed = False  # whether clients' architectures differ
         self.cohort_size = 0  # 0: each client is on its own
         self._cohorts = count()
         self.progress = Progress()

@@ -22,8 +22,8 @@ class _Whole(nn.Module):
 
 
 def as_program(setup: ModelSetup, model: nn.Module, threshold: float | None) -> bytes:
-    archive, extras = io.BytesIO(), {"schema.json": _schema(setup, threshold)}
-    torch.export.save(_traced(setup, model), archive, extra_files=extras)
+    program, _, extras = _traced(setup, model, threshold)
+    torch.export.save(program, archive := io.BytesIO(), extra_files=extras)
     return archive.getvalue()
 
 
@@ -31,11 +31,12 @@ def as_onnx(setup: ModelSetup, model: nn.Module, threshold: float | None) -> byt
     if find_spec("onnxscript") is None:
         raise InputError("an .onnx file needs fedcond's `onnx` extra")
     output = "predictions" if setup.schema.regression else "probabilities"
+    traced, inputs, extras = _traced(setup, model, threshold)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _traced(setup, model),
-                input_names=["inputs"],
+                traced,
+                input_names=inputs,
                 output_names=[output],
                 dynamo=True,
                 verbose=False,
@@ -45,16 +46,29 @@ def as_onnx(setup: ModelSetup, model: nn.Module, threshold: float | None) -> byt
             f"ONNX cannot hold this model: {one_line(error.__cause__ or error)[:300]}"
         ) from None
     assert program is not None
-    program.model.metadata_props["schema.json"] = _schema(setup, threshold)
+    program.model.metadata_props.update(extras)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # which name this machine's source files
     return bytes(program.model_proto.SerializeToString())
 
 
-def _traced(setup: ModelSetup, model: nn.Module) -> torch.export.ExportedProgram:
-    example, samples = torch.tensor(setup.made_up_inputs(2)), torch.export.Dim("samples")
-    whole = _Whole(setup, model).eval()
-    return torch.export.export(whole, (example,), dynamic_shapes=({0: samples},))
+def _traced(
+    setup: ModelSetup, model: nn.Module, threshold: float | None
+) -> tuple[torch.export.ExportedProgram, list[str], dict[str, str]]:
+    """Return the program, the names of its inputs, and the files that go with it."""
+    whole, samples = _Whole(setup, model).eval(), torch.export.Dim("samples")
+    extras = {"schema.json": _schema(setup, threshold)}
+    if setup.settings.backbone or setup.model_name == "lora":
+        from fedcond_app.serving.backbone_exports import traced_with_backbone
+
+        program, names, more = traced_with_backbone(setup, whole, samples)
+        return program, names, extras | more
+    example = torch.tensor(setup.made_up_inputs(2))
+    return (
+        torch.export.export(whole, (example,), dynamic_shapes=({0: samples},)),
+        ["inputs"],
+        extras,
+    )
 
 
 def _schema(setup: ModelSetup, threshold: float | None) -> str:

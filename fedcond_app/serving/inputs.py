@@ -5,46 +5,65 @@ from pathlib import Path
 
 import numpy as np
 
-from fedcond.errors import NoLabelsError, listing
-from fedcond.partitions.dataset import Array, Dataset, Samples
+from fedcond.errors import InputError, NoLabelsError, listing
+from fedcond.partitions.dataset import Array, Dataset, Samples, is_encoded, title_of
 from fedcond.partitions.names import loose_positions, readable
 from fedcond.partitions.pixels import full_range
 from fedcond.partitions.schema import Schema
 from fedcond.partitions.sources import images
 from fedcond.partitions.sources.decoding import read_images
 from fedcond.partitions.sources.options import ReadOptions
-from fedcond.partitions.sources.reading import read_source
+from fedcond.partitions.sources.reading import data_files, read_source
 from fedcond_app.config.settings import DataSettings
-from fedcond_app.data.loading import load_dataset, read_options
+from fedcond_app.data.loading import encoded, load_dataset, read_options
 
 
 def read_inputs(path: Path, settings: DataSettings, schema: Schema) -> tuple[list[str], Array]:
     """Return a name for each sample (its file, or its row from 1) and the samples."""
     options = replace(_options(settings, schema), labelled=False)
-    if schema.is_images and path.exists():
-        alone = path.is_file() and images.is_image(path)
-        if files := [path] if alone else list(images.image_files(path)) if path.is_dir() else []:
-            top = path.parent if alone else path
-            names = [readable(file.relative_to(top).as_posix()) for file in files]
-            return names, _inputs(
-                Samples(read_images(files, options), np.zeros(0), ()), schema, options
-            )
-    x = _inputs(_samples(read_source(str(path.absolute()), options)), schema, options)
-    return [str(row + 1) for row in range(len(x))], x
+    if files := _sample_files(path, settings, schema):
+        top = path if path.is_dir() else path.parent
+        names = [readable(file.relative_to(top).as_posix()) for file in files]
+        dataset = (
+            images.read_texts(files, options)
+            if images.is_text(files[0])
+            else Dataset(read_images(files, options), np.zeros(len(files), np.int64), ())
+        )
+    else:
+        dataset = read_source(str(path.absolute()), options)
+        names = [str(row + 1) for row in range(len(dataset.y))]
+    return names, _inputs(_samples(encoded(dataset, settings, options), schema), schema, options)
+
+
+def _sample_files(path: Path, settings: DataSettings, schema: Schema) -> list[Path]:
+    """Return the files at a path that are a sample each, for a model that takes such."""
+    alone = len([role for role in ("text", "image") if role in schema.pretrained]) == 1
+    bare = alone and all(is_encoded(feature.name) for feature in schema.features)
+    if schema.is_images or (bare and "image" in schema.pretrained):
+        is_sample, within = images.is_image, images.image_files
+    elif bare:
+        is_sample, within = images.is_text, images.text_files
+    else:
+        return []
+    if path.is_dir():
+        named = settings.text_column or settings.image_column
+        return (
+            [] if named and data_files(path, settings.revision, plain=False) else list(within(path))
+        )
+    return [path] if path.is_file() and is_sample(path) else []
 
 
 def read_reference(
     path: Path, settings: DataSettings, schema: Schema, *, whole: bool = False
 ) -> Samples | None:
     """Return a site's samples, if they have labels. Its own tests count only if `whole`."""
-    loose = path.is_dir() and {file.parent for file in images.image_files(path)} == {path}
-    if schema.is_images and (loose or images.is_image(path)):
+    if {file.parent for file in _sample_files(path, settings, schema)} in ({path}, {path.parent}):
         return None
     try:
         dataset = load_dataset(str(path.absolute()), settings, _options(settings, schema))
     except NoLabelsError:
         return None
-    samples = _samples(dataset)
+    samples = _samples(dataset, schema)
     if dataset.is_test is not None and not dataset.is_test.all() and not whole:
         samples = samples.take(np.flatnonzero(~dataset.is_test))
     return samples
@@ -85,17 +104,21 @@ def _options(settings: DataSettings, schema: Schema) -> ReadOptions:
             image_channels=channels,
             pixel_range=schema.pixel_range,
         )
+    columns = tuple(feature.name for feature in schema.features if not is_encoded(feature.name))
     declared = tuple(f.name for f in schema.features if f.categories is not None)
     return replace(
         options,
-        model_columns=tuple(feature.name for feature in schema.features),
+        model_columns=columns,
+        model_has_no_columns=not columns,
         categorical_columns=declared,
         only_columns=(),
         exact_labels=len({name.casefold() for name in schema.classes}) < len(schema.classes),
     )
 
 
-def _samples(dataset: Dataset) -> Samples:
-    return Samples(
-        dataset.x, dataset.y, dataset.classes, dataset.columns, dataset.groups, dataset.order
-    )
+def _samples(dataset: Dataset, schema: Schema) -> Samples:
+    for role, (sha256, _) in dataset.pretrained.items():
+        if schema.pretrained.get(role, (sha256,))[0] != sha256:
+            raise InputError(f"the {title_of(role)} here is not the one that the run trained with")
+    more = dataset.groups, dataset.order, dataset.text_bytes
+    return Samples(dataset.x, dataset.y, dataset.classes, dataset.columns, *more)

@@ -15,7 +15,16 @@ if TYPE_CHECKING:
     from fedcond_app.serving.ensemble import EnsembleModel
     from fedcond_app.serving.network import ClientModel
 
-_READING_KEYS = (*FILE_KEYS, "label-map", "embedding", "data-dir")
+_READING_KEYS = (
+    *FILE_KEYS,
+    "label-map",
+    "embedding",
+    "data-dir",
+    "backbone",
+    "public-data",
+    "text-column",
+    "image-column",
+)
 
 
 def open_model(
@@ -37,7 +46,9 @@ def open_model(
     from fedcond_app.serving.network import SavedNetwork
 
     assert isinstance(settings, Settings)
-    saved = SavedNetwork(folder, card, settings)
+    entry = card.clients.get(client or "")
+    own = settings.for_client(entry.index if entry else 0, client or "")
+    saved = SavedNetwork(folder, card, own.replacing(device="cpu"))
     return saved.client(client) if reference is None else saved.new_site(reference)
 
 

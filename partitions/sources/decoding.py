@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 Source = TypeVar("Source")
 
 _LARGEST_KEPT_SIDE = 64
-_USUAL_SIDE = 32
 _MOST_PIXELS = 100_000_000
 
 
@@ -72,9 +71,10 @@ def _common_form(
         raise InputError("image-channels must be 1 or 3")
     sizes = {(height, width) for height, width, _ in headers}
     keep = len(sizes) == 1 and max(min(sizes)) <= _LARGEST_KEPT_SIDE
-    if not keep and not options.image_size:
-        options.note(f"resized the images to {_USUAL_SIDE}x{_USUAL_SIDE}; see image-size")
-    size = options.image_size or (min(sizes) if keep else (_USUAL_SIDE, _USUAL_SIDE))
+    side = options.usual_side
+    if not keep and not options.image_size and sizes != {(side, side)}:
+        options.note(f"resized the images to {side}x{side}; see image-size")
+    size = options.image_size or (min(sizes) if keep else (side, side))
     return size, options.image_channels or (1 if all(grey for *_, grey in headers) else 3)
 
 

@@ -1,6 +1,6 @@
-"""Folders of images: by class, and above that by client, by split, or by both."""
+"""Folders of images or of texts: by class, and above that by client, by split, or by both."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +21,25 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
 
 
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() == ".txt"
+
+
+def text_files(folder: Path) -> Iterator[Path]:
+    return filter(is_text, _files(folder))
+
+
+def read_texts(files: list[Path], options: ReadOptions) -> Dataset:
+    """Return them without labels."""
+    from fedcond.partitions.tables.lines import decode
+
+    texts = [
+        decode(data, options.encoding, f).strip() if (data := f.read_bytes()) else "" for f in files
+    ]
+    nothing = np.zeros((len(files), 0)), np.zeros(len(files), np.int64), ()
+    return Dataset(*nothing, unencoded={"text": np.array(texts, dtype=object)})
+
+
 def image_files(folder: Path) -> Iterator[Path]:
     return filter(is_image, _files(folder))
 
@@ -33,19 +52,39 @@ def _files(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
             yield from _files(entry, depth - 1)
 
 
-def holds_classes(folder: Path) -> bool:
+def holds_classes(folder: Path, files: Callable[[Path], Iterator[Path]] = image_files) -> bool:
     """Tell a folder of images from a folder of tables that has a subfolder of pictures."""
-    holders = [sub for sub in visible(folder) if sub.is_dir() and next(image_files(sub), None)]
+    holders = [sub for sub in visible(folder) if sub.is_dir() and next(files(sub), None)]
     kinds = (".csv", ".tsv", ".parquet", ".npz", *WORKBOOKS)
     return len(holders) > any(file.suffix.lower() in kinds for file in visible(folder))
 
 
 def read_image_folder(folder: Path, options: ReadOptions) -> Dataset:
+    files, dataset = _by_class(folder, is_image, options)
+    pixels = read_images(files, options)
+    if pixels.min() == pixels.max() and options.revision > 1:
+        options.note(
+            f"{folder}: every pixel is {pixels.min():g}, so there is nothing to learn from"
+        )
+    return replace(dataset, x=pixels)
+
+
+def read_text_folder(folder: Path, options: ReadOptions) -> Dataset:
+    files, dataset = _by_class(folder, is_text, options)
+    return replace(dataset, unencoded=read_texts(files, options).unencoded)
+
+
+def _by_class(
+    folder: Path, is_sample: Callable[[Path], bool], options: ReadOptions
+) -> tuple[list[Path], Dataset]:
+    """Return the samples' files, and a data set that lacks only their content."""
+    things = "images" if is_sample is is_image else "texts"
     if options.regression or options.order_column:
-        raise InputError(f"{folder} holds images by class, without any quantity or order")
-    places = {file: _place(file.relative_to(folder)) for file in image_files(folder)}
-    files, named = _at_usual_depth(folder, {file: own[0] for file, own in places.items()}, options)
-    if passed := [f for f in _files(folder) if not is_image(f)] + sorted(places.keys() - files):
+        raise InputError(f"{folder} holds {things} by class, without any quantity or order")
+    places = {file: _place(file.relative_to(folder)) for file in filter(is_sample, _files(folder))}
+    folders = {file: own[0] for file, own in places.items()}
+    files, named = _at_usual_depth(folder, folders, things, options)
+    if passed := [f for f in _files(folder) if not is_sample(f)] + sorted(places.keys() - files):
         names = listing(file.relative_to(folder) for file in passed)
         options.note(f"{folder}: passed over {len(passed)} file(s): {names}")
     labels = [own[-1] for own in named]
@@ -54,20 +93,15 @@ def read_image_folder(folder: Path, options: ReadOptions) -> Dataset:
     for owner, label in zip(owners.tolist(), labels, strict=True):
         by_owner.setdefault(owner, []).append(label)
     classes = merge_names([encode_names(by_owner[owner])[1] for owner in sorted(by_owner)])
-    pixels = read_images(files, options)
-    if pixels.min() == pixels.max() and options.revision > 1:
-        options.note(
-            f"{folder}: every pixel is {pixels.min():g}, so there is nothing to learn from"
-        )
-    dataset = Dataset(pixels, loose_positions(labels, classes), classes)
+    dataset = Dataset(np.zeros((len(files), 0)), loose_positions(labels, classes), classes)
     if (tests := np.array([places[file][1] for file in files])).any():
         dataset = replace(dataset, is_test=tests)
     by_client = len(named[0]) == 2
-    return replace(dataset, owners=owners, owner_names=owner_names) if by_client else dataset
+    return files, replace(dataset, owners=owners, owner_names=owner_names) if by_client else dataset
 
 
 def _at_usual_depth(
-    folder: Path, places: dict[Path, list[str]], options: ReadOptions
+    folder: Path, places: dict[Path, list[str]], things: str, options: ReadOptions
 ) -> tuple[list[Path], list[list[str]]]:
     """Return the images that count, and for each its class, after its client if it has one."""
     depths = [len(names) for names in places.values()]
@@ -77,14 +111,18 @@ def _at_usual_depth(
     wrapped = depth > 1 and len(innermost) == 1
     if not 1 <= depth - wrapped <= (1 if options.one_client else 2):
         layouts = "CLASS/" if options.one_client else "CLASS/ or CLIENT/CLASS/"
-        raise InputError(f"{folder} should hold images under {layouts}, like {next(iter(places))}")
+        raise InputError(
+            f"{folder} should hold {things} under {layouts}, like {next(iter(places))}"
+        )
     # A logo beside the folders is a stray file, but a folder at the wrong depth is lost data.
     inner = {parent for file in files for parent in file.parents}
     for file, names in places.items():
         if len(names) != depth and file.parent not in inner:
-            raise InputError(f"{file} lies at another depth than most images in {folder}")
+            raise InputError(f"{file} lies at another depth than most {things} in {folder}")
     if wrapped:
-        options.note(f"{folder}: every image lies in {min(innermost)}/, so its parent is the class")
+        options.note(
+            f"{folder}: every {things[:-1]} lies in {min(innermost)}/, so its parent is the class"
+        )
     return files, [places[file][: depth - wrapped] for file in files]
 
 

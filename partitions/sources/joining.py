@@ -33,7 +33,11 @@ def join(parts: Mapping[str, Dataset]) -> Dataset:
     x, columns = _join_tables(parts) if first.is_table else (_join_arrays(sets), first.columns)
     classes = merge_names([part.classes for part in sets])
     y = [loose_positions(p.classes, classes)[p.y] if classes else p.y for p in sets]
-    joined = Dataset(x, np.concatenate(y), classes, columns)
+    unencoded = {
+        role: np.concatenate([p.unencoded.get(role, np.full(len(p.y), "", object)) for p in sets])
+        for role in sorted({role for part in sets for role in part.unencoded})
+    }
+    joined = Dataset(x, np.concatenate(y), classes, columns, unencoded=unencoded)
     if first.order is not None:
         joined = replace(joined, order=np.concatenate([np.asarray(part.order) for part in sets]))
     if any(part.is_test is not None for part in sets):
@@ -64,6 +68,8 @@ def with_one_set_of_columns(parts: dict[str, Dataset], options: ReadOptions) -> 
     if options.columns == "same" or not all(part.is_table for part in parts.values()):
         return parts
     held = [[column.name for column in part.columns] for part in parts.values()]
+    if not any(held):
+        return parts
     names, note = chosen_columns(held, options.columns)
     if note:
         options.note(note)

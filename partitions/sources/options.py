@@ -16,6 +16,9 @@ class ReadOptions:
     client_column: str = ""
     group_column: str = ""
     order_column: str = ""
+    text_column: str = ""
+    image_column: str = ""
+    has_backbone: bool = False
     ignore_columns: tuple[str, ...] = ()
     categorical_columns: tuple[str, ...] = ()
     missing_values: tuple[str, ...] = ()
@@ -29,6 +32,7 @@ class ReadOptions:
     sheet: str = ""
     bounds: bool = False  # whether `<0.01` is read as 0.01
     image_size: tuple[int, int] | None = None  # height, width
+    usual_side: int = 32  # of images that differ in size, or are large
     image_channels: int | None = None
     pixel_range: Range | None = None  # a trained model's
     signals: bool | None = None  # whether an array's samples run along one axis
@@ -37,12 +41,17 @@ class ReadOptions:
     one_client: bool = False  # all that is read belongs to one site
     labelled: bool = True
     model_columns: tuple[str, ...] = ()  # a trained model's columns: read these and no others
+    model_has_no_columns: bool = False  # as one of text or images alone
     exact_labels: bool = False  # whether some of its classes differ in letter case alone
     revision: int = 2  # 1 reads as the first release did
     # What was dropped, merged or passed over. Copies of the options share it.
     notes: dict[str, None] = field(default_factory=dict, compare=False)
     # Among several files, how many lack each column that a setting names. None: none may.
     absent: Counter[str] | None = field(default=None, compare=False)
+
+    @property
+    def for_a_model(self) -> bool:
+        return bool(self.model_columns) or self.model_has_no_columns
 
     @property
     def keeps_empty_rows(self) -> bool:

@@ -68,8 +68,10 @@ def _read_file(path: Path, options: ReadOptions) -> Dataset:
 def _read_folder(folder: Path, options: ReadOptions) -> Dataset:
     if holds_idx(folder):
         return read_idx_folder(folder, options)
-    if images.holds_classes(folder):
+    if images.holds_classes(folder) and not _has_image_tables(folder, options):
         return images.read_image_folder(folder, options)
+    if options.has_backbone and images.holds_classes(folder, images.text_files):
+        return images.read_text_folder(folder, options)
     if files := _named_files(folder, options):
         parts = _read_alike(files, options)
         splits = [is_test_split(name) for name in parts]
@@ -83,6 +85,10 @@ def _read_folder(folder: Path, options: ReadOptions) -> Dataset:
     return _join_rows(parts) if options.client_column or options.one_client else join_clients(parts)
 
 
+def _has_image_tables(folder: Path, options: ReadOptions) -> bool:
+    return bool(options.image_column and data_files(folder, options.revision))
+
+
 def _read_split_folders(folder: Path, options: ReadOptions) -> dict[str, Dataset]:
     """Read `train/NAME.csv` and `test/NAME.csv` as the two parts of NAME."""
     splits = [
@@ -94,7 +100,8 @@ def _read_split_folders(folder: Path, options: ReadOptions) -> dict[str, Dataset
         for name, file in _named_files(split, options).items()
     }
     if not files:
-        raise InputError(f"{folder} holds no folders of images, tables, .npz or IDX files")
+        hint = "; text files need a backbone" if next(images.text_files(folder), None) else ""
+        raise InputError(f"{folder} holds no folders of images, tables, .npz or IDX files{hint}")
     _note_passed_over(folder, splits, options)
     by_name: dict[str, dict[str, Dataset]] = {}
     for key, part in _read_alike(files, options).items():
@@ -153,11 +160,11 @@ def _join_rows(parts: dict[str, Dataset]) -> Dataset:
     return replace(joined, owners=owners, owner_names=names)
 
 
-def data_files(folder: Path, revision: int) -> list[Path]:
+def data_files(folder: Path, revision: int, *, plain: bool = True) -> list[Path]:
     """A workbook gives way to a table of the same name, which is likely its export."""
     files = [f for f in visible(folder) if f.is_file() and f.stem.casefold() not in _NOTES]
     likely = [file for file in files if file.suffix.lower() in (*_TABLES, ".npz")]
     taken = {file.stem for file in likely}
     if revision > 1:
         likely += [f for f in files if f.suffix.lower() in WORKBOOKS and f.stem not in taken]
-    return likely or [file for file in files if file.suffix.lower() in _PLAIN_TEXT]
+    return likely or [file for file in files if plain and file.suffix.lower() in _PLAIN_TEXT]

@@ -92,7 +92,8 @@ def _looks_like_data(row: Row) -> bool:
 def _end(rows: Rows, width: int, options: ReadOptions) -> int:
     """Count the rows above any notes and totals."""
     end = len(rows)
-    while end > 2 and width > 1:
+    # With a text in it, a row of one cell may well be a sample.
+    while end > 2 and width > 1 and not (options.text_column and options.keeps_empty_rows):
         row = rows.row(end - 1)
         note = row.filled == 1 and row.first == row.cells[0] and is_word(row.first)
         if not (note or _TOTALS.fullmatch(row.first)):

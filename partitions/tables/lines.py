@@ -39,7 +39,7 @@ _NOT_TEXT = {
 def read_rows(path: Path, encoding: str | None) -> tuple[Rows, str]:
     """Return the rows, and the delimiter."""
     require_within_memory_limit(path.stat().st_size, path, MOST_TEXT_BYTES)
-    text = _decode(path.read_bytes(), encoding, path).replace("\ufeff", "").rstrip("\x1a")
+    text = decode(path.read_bytes(), encoding, path).replace("\ufeff", "").rstrip("\x1a")
     if "\0" in text:
         raise InputError(f"{path} is not a text table")
     if hint := re.match(r'"?sep=(.)"?[;,]*(?=[\r\n])', text, re.IGNORECASE):  # Excel's
@@ -68,7 +68,7 @@ def _numbered(lines: TextIO, delimiter: str, path: Path) -> Iterator[tuple[int, 
         raise InputError(f"{path}, line {line}: {error}") from None
 
 
-def _decode(data: bytes, encoding: str | None, path: Path) -> str:
+def decode(data: bytes, encoding: str | None, path: Path) -> str:
     for start, kind in _NOT_TEXT.items():
         if data.startswith(start):
             raise InputError(f"{path} is {kind}: save it as CSV, .xlsx or Parquet")

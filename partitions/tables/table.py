@@ -36,6 +36,8 @@ def read_table(path: Path, options: ReadOptions) -> Dataset:
         options.client_column,
         options.group_column,
         options.order_column,
+        options.text_column,
+        options.image_column,
     )
     likely = [*filter(None, given), *options.model_columns, *options.only_columns]
     likely += () if options.label_column else USUAL_LABELS
@@ -47,7 +49,7 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
     finder = _Finder(sheet, names)
     label = finder.label(options.label_column) if options.labelled else None
     # A site's own file need not say whose it is, and a new one nothing but the model's columns.
-    new = bool(options.model_columns)
+    new = options.for_a_model
     client = finder.optional(options.client_column, "client-column", lenient=options.one_client)
     group, order = (
         finder.optional(name if options.labelled or not new else "", role, lenient=new)
@@ -57,7 +59,11 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
         )
     )
     client = None if new else client
-    features = _features(finder, names, label, {client, group, order}, options, sheet.source)
+    media = _media(finder, label, options, sheet.source)
+    taken = {client, group, order, *media.values()}
+    features = _features(finder, names, label, taken, options, sheet.source)
+    if not (features or media):
+        raise InputError(f"{sheet.source} has no column left to learn from")
     categorical = finder.listed(options.categorical_columns, "categorical-columns", options)
     numeric = [
         *features.values(),
@@ -78,7 +84,8 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
         columns.append(replace(column, name=name))
     require_none(faults)
     reader.note_gaps()
-    dataset = Dataset(x, y[rows], classes, tuple(columns))
+    unencoded = {role: _cells(reader, at, role, sheet)[rows] for role, at in media.items()}
+    dataset = Dataset(x, y[rows], classes, tuple(columns), unencoded=unencoded)
 
     def keys(place: int) -> tuple[Array, tuple[str, ...]]:
         # "NA" may well be a site.
@@ -97,6 +104,35 @@ def from_sheet(sheet: Sheet, options: ReadOptions) -> Dataset:
     return dataset if group is None else replace(dataset, groups=keys(group)[0])
 
 
+def _media(
+    finder: "_Finder", label: int | None, options: ReadOptions, source: str
+) -> dict[str, int]:
+    """Return the places of the text and of the images' paths. Of two, a client may lack one."""
+    named = {"text": options.text_column, "image": options.image_column}
+    places = {role: finder.find(name) for role, name in named.items() if name}
+    lacked = [named[role] for role, at in places.items() if at is None]
+    if (len(places), len(lacked)) == (2, 1):
+        options.note(f"{source} has no column {lacked[0]!r}, so its samples go without")
+        places = {role: at for role, at in places.items() if at is not None}
+    found = {role: finder.place(named[role], f"{role}-column") for role in places}
+    if label in found.values():
+        raise NoLabelsError(f"{source}: the label's column cannot be the text's or the images'")
+    allowed = set(map(finder.find, options.allowed_columns))
+    if allowed and not allowed.issuperset(found.values()):
+        refusal = "its policy does not allow the column of text or of images"
+        raise PrivateError(f"{source}: {refusal}", refusal)
+    return found
+
+
+def _cells(reader: ColumnReader, place: int, role: str, sheet: Sheet) -> Array:
+    """Texts stay as they are: "NA" is a word. Paths start from the table's folder."""
+    codes, texts = reader.distinct(place)
+    if role == "image":
+        folder = Path(sheet.source).absolute().parent
+        texts = [str(folder / text.replace("\\", "/")) if text else "" for text in texts]
+    return np.array(texts, dtype=object)[codes]
+
+
 def _features(
     finder: "_Finder",
     names: list[str],
@@ -106,7 +142,8 @@ def _features(
     source: str,
 ) -> dict[str, int]:
     """Return the place of each input, by its name."""
-    if wanted := options.model_columns:
+    if options.for_a_model:
+        wanted = options.model_columns
         if options.columns == "all" and (absent := [n for n in wanted if finder.find(n) is None]):
             options.note(f"{source} lacks {listing(absent)}, which are read as gaps")
             wanted = tuple(name for name in wanted if name not in absent)
@@ -123,8 +160,6 @@ def _features(
         if kept and (others := [name for name, at in features.items() if at not in places]):
             options.note(f"{source}: left out {listing(others)}, which the {by} does not list")
             features = {name: at for name, at in features.items() if at in places}
-    if not features:
-        raise InputError(f"{source} has no column left to learn from")
     return features
 
 

@@ -29,6 +29,7 @@ from fedcond.strategies.core.weights import (
 )
 
 EXAMPLES = "num-examples"
+MIXED = "mixed-models"  # it is in a client's `agreed` where architectures differ
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
 
@@ -56,6 +57,8 @@ class Client:
     noisy_counts: Any = (
         None  # of its classes: under a privacy budget, what stands for the true ones
     )
+
+    architecture = ""  # the same for clients whose weights can be averaged
 
     def __init__(self, learner: Learner, store: Store | None = None, params: Any = None) -> None:
         self.learner = learner
@@ -110,6 +113,8 @@ class Method(Strategy):
     # A reference is told what no real server knows, so it runs in simulation only.
     reference: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False  # if so, it refuses regression
+    mixes_models: ClassVar[bool] = False  # whether clients may have different architectures
+    crosses_widths: ClassVar[bool] = False  # whether `lora` needs aligned layers for it
     _vetted: weakref.ref[Message] | None = None
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
@@ -206,7 +211,7 @@ class Method(Strategy):
         config: ConfigRecord | None = None,
         kind: str = MessageType.TRAIN,
     ) -> Message:
-        own = content["config"] if "config" in content else {}  # noqa: SIM401 - it is quicker
+        own: Any = content["config"] if "config" in content else {}  # noqa: SIM401 - quicker
         told = {**(config or {}), **own, "server-round": server_round}
         filled(content, {"config": filled(ConfigRecord(), told)})
         return Message(content, node, kind, group_id=str(server_round))

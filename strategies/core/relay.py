@@ -67,16 +67,19 @@ class Relay(Method):
     def hear(self, node: int, content: RecordDict) -> None:
         """Take note of anything in a reply besides the model."""
 
+    def hold(self, node: int, content: RecordDict) -> None:
+        profile = unpack(content, "profile") if "profile" in content else {}
+        held = prefixed("model/", unpack(content)) | prefixed("profile/", profile)
+        examples = np.array(number(content, EXAMPLES))
+        self.federation.store.put(f"peer-{node}", {**held, "examples": examples})
+        self._trained.add(node)
+        self.hear(node, content)
+
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         mean = RunningMean()
         for node, content in self.accepted(replies):
-            weights, examples = unpack(content), number(content, EXAMPLES)
-            profile = unpack(content, "profile") if "profile" in content else {}
-            held = prefixed("model/", weights) | prefixed("profile/", profile)
-            self.federation.store.put(f"peer-{node}", {**held, "examples": np.array(examples)})
-            self._trained.add(node)
-            self.hear(node, content)
-            mean.add(weights, examples)
+            self.hold(node, content)
+            mean.add(unpack(content), number(content, EXAMPLES))
         return (to_record(mean.result()) if mean.total else None), None
 
     def trained_nodes(self) -> list[int]:

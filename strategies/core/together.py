@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 
-Task, Result = TypeVar("Task"), TypeVar("Result")
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 
 class _Member(greenlet):

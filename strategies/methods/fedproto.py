@@ -1,15 +1,17 @@
 """FedProto: clients keep their models, and share class means of features (Tan et al. 2022)."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
+from numpy.typing import NDArray
 from pydantic import NonNegativeFloat, PositiveInt
 
 from fedcond.strategies.core.federation import Federation
-from fedcond.strategies.core.method import Aggregate, Client, Method, Params
+from fedcond.strategies.core.method import MIXED, Aggregate, Client, Method, Params
 from fedcond.strategies.core.protocols import OWN, Batch
 from fedcond.strategies.core.weights import (
     Weights,
@@ -17,6 +19,7 @@ from fedcond.strategies.core.weights import (
     from_record,
     number,
     only,
+    prefixed,
     require_finite,
     to_record,
     unpack,
@@ -33,6 +36,7 @@ class FedProtoParams(Params):
     predict: Literal["held", "all", "head"] = "held"
     by_samples: bool = False  # whether a client's mean counts for its samples, or once
     newcomer_rounds: PositiveInt = 100  # the most that a newcomer catches up with
+    width: PositiveInt = 64  # to which features are averaged where clients' models differ
 
 
 class FedProtoClient(Client):
@@ -53,10 +57,15 @@ class FedProtoClient(Client):
         known, held = (shared or own)[SHARES] > 0, own[SHARES] > 0
         means = np.where(known[:, None], (shared or own)[MEANS], own[MEANS])
         allowed = held if self.params.predict == "held" else held | known
-        return model | {f"{OWN}means": means, f"{OWN}allowed": allowed.astype(np.float32)}
+        mine = {"means": means, "allowed": allowed.astype(np.float32)}
+        if MIXED in self.agreed:
+            one_sample = self.learner.part(np.arange(1))
+            mine["pooling"] = _pooling(one_sample.features(model).shape[1], self.params.width)
+        return model | prefixed(OWN, mine)
 
     @staticmethod
     def read_out(own: Mapping[str, Any], features: Any, logits: Any) -> Any:
+        features = features @ own["pooling"] if "pooling" in own else features
         # Minus half the squared distance, less what all classes have in common.
         nearness = features @ own["means"].T - own["means"].square().sum(1) / 2
         return nearness.where(own["allowed"] > 0, nearness.amin(1, keepdim=True) - _RULED_OUT)
@@ -75,7 +84,12 @@ class FedProtoClient(Client):
         means, known = self.learner.tensor(shared[MEANS]), self.learner.tensor(shared[SHARES] > 0)
 
         def pull(batch: Batch) -> Any:
-            gaps = (batch.features - means[batch.labels]) * known[batch.labels, None]
+            features = batch.features
+            if MIXED in self.agreed:
+                features = features @ self.learner.tensor(
+                    _pooling(features.shape[1], means.shape[1])
+                )
+            gaps = (features - means[batch.labels]) * known[batch.labels, None]
             loss = self.params.lam * gaps.square().mean()
             return loss - loss.detach()  # its gradient alone: the reported loss stays the task's
 
@@ -85,8 +99,18 @@ class FedProtoClient(Client):
         members = self.learner.labels == np.arange(self.learner.classes)[:, None]
         counts = members.sum(axis=1)
         means = members @ self.learner.features(model).astype(np.float64) / counts.clip(1)[:, None]
+        if MIXED in self.agreed:
+            means = means @ _pooling(means.shape[1], self.params.width)
         shares = counts if self.params.by_samples else counts > 0
         return {MEANS: means.astype(np.float32), SHARES: shares.astype(np.float32)}
+
+
+@cache
+def _pooling(own: int, common: int) -> NDArray[Any]:
+    """Return the matrix that averages neighbouring features, or repeats them."""
+    starts, ends = np.arange(common) * own // common, -(-np.arange(1, common + 1) * own // common)
+    inside = (starts <= np.arange(own)[:, None]) & (np.arange(own)[:, None] < ends)
+    return np.asarray(inside / inside.sum(axis=0), np.float32)
 
 
 class FedProto(Method):
@@ -94,7 +118,7 @@ class FedProto(Method):
 
     Params = FedProtoParams
     Client = FedProtoClient
-    needs_classes = True
+    needs_classes = mixes_models = True
 
     def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
         super().__init__(federation, **arguments)

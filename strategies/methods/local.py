@@ -34,6 +34,7 @@ class LocalClient(Client):
 
 class Local(Method):
     Client = LocalClient
+    mixes_models = True
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

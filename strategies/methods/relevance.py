@@ -47,7 +47,7 @@ class RelevanceClient(RelayClient):
         memory = self.store.get("memory") or {}
         gate, model = float(memory.get("gate", 0.0)), self.own()
         if "arrays" in content:
-            gate, model = self._blend(gate, model, unpack(content))
+            gate, model = self._blend(gate, model, model | unpack(content))
         gradient = self._head_gradient()
         if memory:
             keep = self.params.smoothing
@@ -56,13 +56,16 @@ class RelevanceClient(RelayClient):
         self.store.put("model", trained)
         self.store.put("memory", {"gate": np.array(gate), "gradient": gradient})
         reply = self.reply(trained)
-        reply["profile"] = to_record({"gradient": gradient})
+        reply["profile"] = to_record(self._profile(gradient))
         return reply
 
     def join(self, peers: list[Peer]) -> Weights:
         others = np.stack([peer.profile["gradient"] for peer in peers])
         shares = relevance(self._head_gradient(), others, self.params.temperature)
         return average(zip((peer.weights for peer in peers), shares, strict=True))
+
+    def _profile(self, gradient: NDArray[Any]) -> Weights:
+        return {"gradient": gradient}
 
     def _blend(self, gate: float, own: Weights, mix: Weights) -> tuple[float, Weights]:
         """Take one gradient step on the gate's logit, then blend by the new gate."""

@@ -1,0 +1,128 @@
+"""FedMosaic: adapters with a part that crosses architectures, mixed by relevance (Seo et al. 2025).
+
+Under `model=lora`, the arrays named `mosaic...` have the same shapes in every model. All others
+are shared among equal architectures. The gate and the weights of the mix are those of `relevance`.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+from numpy.typing import NDArray
+
+from fedcond.strategies.core.federation import Federation
+from fedcond.strategies.core.label_shares import label_columns
+from fedcond.strategies.core.method import Aggregate
+from fedcond.strategies.core.relay import Peer, Relay
+from fedcond.strategies.core.weights import Weights, average, mismatch, only, to_record, unpack
+from fedcond.strategies.methods.relevance import RelevanceClient, RelevanceParams, relevance
+
+CROSSING = "mosaic."
+
+
+class FedMosaicParams(RelevanceParams):
+    cross: bool = True  # false shares among equal architectures alone
+
+
+def mix_for(profile: Weights, peers: list[Peer], params: FedMosaicParams) -> Weights:
+    def mean(group: list[Peer], prefix: str) -> Weights:
+        if not group:
+            return {}
+        gradients = np.stack([peer.profile["gradient"] for peer in group])
+        shares = relevance(profile["gradient"], gradients, params.temperature)
+        parts = ({n: a for n, a in p.weights.items() if n.startswith(prefix)} for p in group)
+        return average(zip(parts, shares, strict=True))
+
+    kin = [peer for peer in peers if _family(peer.profile) == _family(profile)]
+    adapted = [peer for peer in peers if params.cross and _crossing(peer.weights)]
+    return mean(kin, "") | mean(adapted if profile["crosses"] else [], CROSSING)
+
+
+def _family(profile: Weights) -> bytes:
+    return profile["architecture"].tobytes()
+
+
+def _crossing(weights: Weights) -> list[str]:
+    return [name for name in weights if name.startswith(CROSSING)]
+
+
+class FedMosaicClient(RelevanceClient):
+    params: FedMosaicParams
+
+    def join(self, peers: list[Peer]) -> Weights:
+        profile = self._profile(self._head_gradient())
+        return self.learner.start() | mix_for(profile, peers, self.params)
+
+    def _profile(self, gradient: NDArray[Any]) -> Weights:
+        family = np.frombuffer(hashlib.sha256(self.architecture.encode()).digest(), np.uint8)
+        crosses = np.array(bool(_crossing(self.learner.start())))
+        return {"gradient": gradient, "architecture": family, "crosses": crosses}
+
+    def _head_gradient(self) -> NDArray[Any]:
+        """That of a zero head on what all clients share: the backbone's features, or the inputs."""
+        learner = self.learner
+        predicted = 1 / learner.classes if learner.classes > 1 else 0.0
+        errors = predicted - label_columns(learner.labels, learner.classes)
+        rows = np.column_stack([learner.coarse_inputs(), np.ones(learner.examples)])
+        return np.asarray(errors.T @ rows / learner.examples, np.float32).ravel()
+
+
+class FedMosaic(Relay):
+    """The server's own network is never trained."""
+
+    Params = FedMosaicParams
+    Client = FedMosaicClient
+    mixes_models = crosses_widths = True
+
+    def __init__(self, federation: Federation | None = None, **arguments: Any) -> None:
+        super().__init__(federation, **arguments)
+        self._forms: dict[bytes, Weights] = {}  # by architecture, its first sound model
+        self._profile: Weights = {}
+        self._crossing: Weights = {}
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        peers = {node: peer for node in self.trained_nodes() if (peer := self.peer(node))}
+        for peer in peers.values():
+            self._note_form(peer.weights, peer.profile)
+
+        def mail(node: int) -> RecordDict:
+            others = [peer for other, peer in peers.items() if other != node]
+            mix = mix_for(peers[node].profile, others, self.params) if node in peers else {}
+            return RecordDict({"arrays": to_record(mix)} if mix else {})
+
+        nodes = self.federation.sample(server_round, grid.get_node_ids())
+        return (self.message(node, mail(node), server_round, config) for node in nodes)
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        for node, content in self.accepted(replies):
+            self.hold(node, content)
+        return None, None
+
+    def fault(self, reply: Message) -> str | None:
+        if reply.has_error():
+            return super().fault(reply)
+        weights, profile = unpack(reply.content), unpack(reply.content, "profile")
+        if set(profile) != {"gradient", "architecture", "crosses"} or profile["gradient"].ndim != 1:
+            return "it has no profile"
+        self.expected = self._forms.get(_family(profile), weights)
+        reason, self.expected = super().fault(reply), {}
+        if crossing := only(_crossing(weights), weights):
+            reason = reason or mismatch(crossing, self._crossing or crossing)
+        if not (reason := reason or mismatch(profile, self._profile or profile)):
+            self._note_form(weights, profile)
+        return reason
+
+    def notes(self) -> list[str]:
+        if self._crossing or not self._forms:
+            return []
+        return ["only model=lora has a part that crosses, so equal architectures alone have shared"]
+
+    def _note_form(self, weights: Weights, profile: Weights) -> None:
+        self._forms.setdefault(_family(profile), weights)
+        self._profile = self._profile or profile
+        self._crossing = self._crossing or only(_crossing(weights), weights)
