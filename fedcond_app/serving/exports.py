@@ -23,7 +23,9 @@ class _Whole(nn.Module):
 
 def as_program(setup: ModelSetup, model: nn.Module, threshold: float | None) -> bytes:
     program, _, extras = _traced(setup, model, threshold)
-    torch.export.save(program, archive := io.BytesIO(), extra_files=extras)
+    with warnings.catch_warnings():  # of weights that lie channels last, and are saved whole
+        warnings.filterwarnings("ignore", "No complete tensor found")
+        torch.export.save(program, archive := io.BytesIO(), extra_files=extras)
     return archive.getvalue()
 
 

@@ -11,13 +11,14 @@ from typing import TextIO
 
 import chardet
 
-from fedcond.errors import InputError
+from fedcond.errors import InputError, listing
 from fedcond.partitions.sources.limits import (
     MOST_CELLS,
     MOST_TEXT_BYTES,
     require_at_most,
     require_within_memory_limit,
 )
+from fedcond.partitions.sources.options import ReadOptions
 from fedcond.partitions.tables.rows import Rows
 
 # The comma comes late, because beside any of the others it is likelier a decimal mark.
@@ -36,36 +37,49 @@ _NOT_TEXT = {
 }
 
 
-def read_rows(path: Path, encoding: str | None) -> tuple[Rows, str]:
+def read_rows(path: Path, options: ReadOptions) -> tuple[Rows, str]:
     """Return the rows, and the delimiter."""
     require_within_memory_limit(path.stat().st_size, path, MOST_TEXT_BYTES)
-    text = decode(path.read_bytes(), encoding, path).replace("\ufeff", "").rstrip("\x1a")
+    text = decode(path.read_bytes(), options.encoding, path).replace("\ufeff", "").rstrip("\x1a")
     if "\0" in text:
         raise InputError(f"{path} is not a text table")
     if hint := re.match(r'"?sep=(.)"?[;,]*(?=[\r\n])', text, re.IGNORECASE):  # Excel's
         text, delimiter = text[hint.end() :], hint[1]
+    elif options.text_column and _has_one_column(text, options.text_column):
+        delimiter = "\x1f"  # which no text holds, so that its own commas and spaces part nothing
     else:
         delimiter = _delimiter(text[:_SAMPLE_CHARACTERS])
     require_at_most(text.count(delimiter) + text.count("\n"), MOST_CELLS, "cells", path)
     # A `StringIO` would take four bytes for each character.
     lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
     del text
-    return Rows.of(_numbered(lines, delimiter, path)), delimiter
+    return Rows.of(_numbered(lines, delimiter, path, options)), delimiter
 
 
-def _numbered(lines: TextIO, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+def _has_one_column(text: str, name: str) -> bool:
+    return bool(re.match(rf'\s*"?{re.escape(name)}"?[ \t]*[\r\n]', text, re.IGNORECASE))
+
+
+def _numbered(
+    lines: TextIO, delimiter: str, path: Path, options: ReadOptions
+) -> Iterator[tuple[int, list[str]]]:
+    reader, line, long = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1, []
+    if options.text_column:
+        csv.field_size_limit(MOST_TEXT_BYTES)
     try:
         with lines:
             for cells in reader:
-                spread = reader.line_num - line > 1
-                if spread and any(cell.count(delimiter) > 3 * len(cells) for cell in cells):
+                if (spread := reader.line_num - line) and options.text_column:
+                    long.append(line)
+                elif spread > 1 and any(cell.count(delimiter) > 3 * len(cells) for cell in cells):
                     raise csv.Error("a quote opens here and swallows the rows below")
                 if cells:
                     yield line, cells
                 line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}") from None
+    if long:
+        options.note(f"{path}: read several lines as one quoted text, from line(s) {listing(long)}")
 
 
 def decode(data: bytes, encoding: str | None, path: Path) -> str:

@@ -52,7 +52,7 @@ def read_sheet(path: Path, options: ReadOptions, likely_names: Collection[str]) 
     if path.suffix.lower() in WORKBOOKS:
         rows, delimiter = read_workbook(path, options), ""
     else:
-        rows, delimiter = read_rows(path, options.encoding)
+        rows, delimiter = read_rows(path, options)
     names, rows, width = find_table(rows, path, options, likely_names)
     return Sheet(str(path), names, list(map(rows.column, range(width))), rows.lines, delimiter)
 

@@ -15,6 +15,8 @@ from tokenizers import Tokenizer
 
 import fedcond
 from fedcond.errors import InputError, RunError
+from fedcond.partitions.sources.options import ReadOptions
+from fedcond.partitions.sources.reading import read_source
 from fedcond_app.config.settings import Settings
 from fedcond_app.data.loading import load_dataset
 from fedcond_app.data.simulation import simulate
@@ -117,6 +119,17 @@ def test_long_texts_are_cut_and_counted_and_only_an_empty_cell_is_no_text(bert):
     )
     assert data.x[:, -1].tolist() == [0, 0, 1, 0, 0]
     assert data.x[:, :-1].any(axis=1).tolist() == [True, True, False, True, True]
+
+
+def test_a_text_keeps_its_commas_and_its_lines():
+    essay = "one, two, three, four,\nfive, six, seven, eight,\nnine, ten " + "x" * 200_000
+    pd.DataFrame({"text": [essay, "b c"], "label": ["a", "b"]}).to_csv("t.csv", index=False)
+    data = read_source("t.csv", options := ReadOptions(text_column="text"))
+    assert data.unencoded["text"].tolist() == [essay, "b c"]
+    assert "several lines as one quoted text, from line(s) 2" in next(iter(options.notes))
+    Path("new.csv").write_text('Text\nfine, I think\n"poor; very"\ntotal\n')
+    new = read_source("new.csv", ReadOptions(text_column="text", labelled=False))
+    assert new.unencoded["text"].tolist() == ["fine, I think", "poor; very", "total"]
 
 
 def test_a_folder_of_text_files_trains_and_is_predicted(train, bert):
