@@ -23,6 +23,7 @@ from fedcond_app.launch.processes import Processes, free_ports, wait_for_port
 from fedcond_app.storage.run_folder import with_stored
 
 _FEDCOND = (sys.executable, "-m", "fedcond", "deploy")
+_ON_THIS_MACHINE = ("backbone", "embedding", "public-data")  # paths that only a site may name
 
 
 def find_sites(folder: Path, revision: int) -> dict[str, Path]:
@@ -71,6 +72,7 @@ def local_federation(values: Mapping[str, Any]) -> Iterator[tuple[Settings, Site
                 "data": str(data),
                 "state": str(states / site),
                 "unseen": site in unseen,
+                **{key: value for key in _ON_THIS_MACHINE if (value := settings.as_config()[key])},
             }
             for folder, (site, data) in zip(folders, sites.items(), strict=True)
         }

@@ -200,7 +200,7 @@ class TorchLearner:
         return trained | only(frozen, weights)
 
     def load(self, weights: Weights) -> None:
-        """Its thread's model may have served another client since it was last used."""
+        # Its thread's model may have served another client since it was last used.
         if self.vector is not None:
             set_vector(self.model, self.vector)
         load_weights(self.model, weights, self._fixed)
@@ -224,7 +224,7 @@ class TorchLearner:
         return to_numpy(torch.cat(features)), to_numpy(torch.cat(logits))
 
     def outputs_together(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Return features and logits, if its cohort computes them."""
+        # Features and logits, if its cohort computes them.
         if not self.cohorts or len(x) > _MOST_STACKED:
             return None
         job = Job(weights, weights.get(VECTOR, self.vector), x)

@@ -35,6 +35,14 @@ def read_inputs(path: Path, settings: DataSettings, schema: Schema) -> tuple[lis
     return names, _inputs(_samples(encoded(dataset, settings, options), schema), schema, options)
 
 
+def images_as_inputs(pixels: Array, settings: DataSettings, schema: Schema) -> Array:
+    dataset, options = (
+        Dataset(pixels, np.zeros(len(pixels), np.int64), ()),
+        _options(settings, schema),
+    )
+    return _inputs(_samples(encoded(dataset, settings, options), schema), schema, options)
+
+
 def _sample_files(path: Path, settings: DataSettings, schema: Schema) -> list[Path]:
     """Return the files at a path that are a sample each, for a model that takes such."""
     alone = len([role for role in ("text", "image") if role in schema.pretrained]) == 1

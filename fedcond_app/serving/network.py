@@ -24,7 +24,7 @@ from fedcond_app.learning.statistics import scaled
 from fedcond_app.learning.tensors import load_weights, predict_logits
 from fedcond_app.serving.answers import Predictor, stored_misses
 from fedcond_app.serving.exports import as_onnx, as_program
-from fedcond_app.serving.inputs import read_inputs, read_reference
+from fedcond_app.serving.inputs import images_as_inputs, read_inputs, read_reference
 from fedcond_app.storage.card import Card
 from fedcond_app.storage.checkpoints import Checkpoints
 from fedcond_app.storage.files import read_arrays, write_bytes
@@ -63,6 +63,8 @@ class ClientModel(Predictor):
         It takes images and signals with their channels last, or rows in the agreed form.
         """
         setup, x = self._setup, self._setup.schema.in_depth(x)
+        if x.ndim == 4 and not setup.schema.image_shape:
+            x = images_as_inputs(x, *self._form)
         with one_thread_each():
             chunks = (setup.encode(x[at : at + _CHUNK]) for at in range(0, len(x), _CHUNK))
             logits = torch.cat([predict_logits(self._module, chunk) for chunk in chunks])

@@ -190,7 +190,7 @@ class Method(Strategy):
         return mismatch(records.get("arrays", {}), self.expected)
 
     def vet(self, reply: Message) -> str | None:
-        """The round loop's call of `fault`, which `accepted` then need not repeat."""
+        # The round loop's call of `fault`, which `accepted` then need not repeat.
         reason = self.fault(reply)
         self._vetted = None if reason else weakref.ref(reply)
         return reason

@@ -197,6 +197,7 @@ def test_an_image_backbone_is_carried_through_predict_and_onnx(train, net):
     (model := fedcond.Result("run").model(0)).export("0.onnx")
     (exported,) = onnxruntime.InferenceSession("0.onnx").run(None, {"images": images})
     np.testing.assert_allclose(exported, model.predict("new.npz").filter(like="p("), atol=1e-3)
+    np.testing.assert_allclose(exported, model.probabilities(images), atol=1e-3)
 
 
 def test_no_word_leaves_a_site_and_the_run_is_its_simulation(train, bert):

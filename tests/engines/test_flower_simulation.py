@@ -6,6 +6,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from helpers import (
@@ -49,6 +50,18 @@ def test_one_seed_gives_the_same_bits_on_1_and_2_workers_and_under_a_bare_flwr_r
     settings |= {"model": "cnn", "lr": 0.01, "samples_per_client": 0}
     one, two = (outcome(train(**settings, workers=workers)) for workers in (1, 2))
     assert one == two == outcome(result_in(scratch / "run"))
+
+
+def test_cohorts_of_a_large_fleet_give_the_same_bits_on_ray(train):
+    x = np.random.default_rng(0).normal(size=(15_000, 3))
+    client = np.random.default_rng(1).permutation(len(x)) % 1100
+    np.savez("fleet.npz", x=x, y=x[:, 0] > client % 3 - 1, client=client)
+    values = {"dataset": "fleet.npz", "method": "conditional-adaptive", "statistic": "sketch"}
+    values |= {"fraction_train": 0.3, "eval_clients": 150, "eval_every": 1, "rounds": 2}
+    values |= {"samples_per_client": 0, "others_samples": 25}
+    command("run", *pairs(SMALL | values), "--out", "there", "--engine", "flwr")
+    assert (result_in("there")["cohort_size"], result_in("there")["device"]) == (128, "cpu")
+    assert outcome(result_in("there")) == outcome(train(**values))
 
 
 def test_an_installed_plug_in_runs_on_both_engines_and_contacts_nobody(tmp_path):
