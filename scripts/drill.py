@@ -120,7 +120,7 @@ def replay(data: Path, out: Path, failures: list[dict[str, Any]], worked: bool) 
             raise ConnectionError("as in the drill")
         return call(message, context)
 
-    settings = check_settings(SETTINGS | {"dataset": data, "out": out})
+    settings = check_settings(SETTINGS | {"dataset": data, "out": out, "cohort": False})
     return InProcessLauncher(mods=[absence]).run(settings, Observer())
 
 

@@ -52,7 +52,7 @@ def run_bench(
     peer_repeats: int = 0,
 ) -> tuple[list["Measure"], Path]:
     names = names or SUITES
-    for asked, known in ((values, _FREE), (names, (*SUITES, "gpu"))):
+    for asked, known in ((values, _FREE), (names, (*SUITES, "backbone", "gpu"))):
         if odd := [name for name in asked if name not in known]:
             raise InputError(f"bench does not take {odd[0]!r}; {suggestion(odd[0], known)}")
     if (on_gpu := "gpu" in names) and len(names) > 1:

@@ -25,6 +25,10 @@ from fedcond_app.config.settings import Settings
 
 _SWEEP_TRIALS = 24
 _CONDITIONAL = ("conditional", "conditional-sketch")
+_BACKBONE_TRIAL = {"backbone": "timm/resnet18.a1_in1k", "backbone_size": 128, "model": "mlp"}
+_BACKBONE_TRIAL |= {"method": "conditional-adaptive", "shift": "permutation", "clusters": 4}
+_BACKBONE_TRIAL |= {"clients": 20, "unseen_clients": 8, "test_samples_per_client": 400}
+_BACKBONE_TRIAL |= {"rounds": 30, "eval_every": 30}
 
 
 class Bench(ManyClients):
@@ -153,6 +157,13 @@ class Bench(ManyClients):
         with tempfile.TemporaryDirectory() as scratch:
             seconds = seconds_per_message(Path(scratch))
         yield Measure("CPU seconds of a deployed site for a message", seconds, at_most=1.5)
+
+    def backbone(self) -> Iterator[Measure]:
+        """A trial of the sweep of that name. Its first run computes what the cache lacks."""
+        trial = self.settings.replacing(**_BACKBONE_TRIAL)
+        self._note("a backbone's first run", self.arena.ours(trial))
+        (took,) = self._medians({"on cached features": partial(self.arena.ours, trial)}).values()
+        yield Measure("seconds of a run on a backbone's cached features", took, at_most=60)
 
     def _fleet(self, clients: int, each: int, rounds: int, **more: Any) -> Settings:
         sizes = {"clients": clients, "samples_per_client": each, "test_samples_per_client": 10}

@@ -40,8 +40,8 @@ EXECUTION_KEYS = frozenset(
 
 
 def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Add the keys that format 1 lacked, with the values that it stood for."""
-    return {"revision": 1, **({} if "trees" in config else {"cohort": "false"}), **config}
+    """Add the key that format 1 lacked, with the value that it stood for."""
+    return {"revision": 1, **config}
 
 
 def new_token() -> str:

@@ -67,9 +67,10 @@ def test_after_a_round_of_nan_a_client_carries_on_from_its_last_sound_state(
             raise ConnectionError("gone")
         return call(message, context)
 
-    without = train(method=method, eval_every=3, mods=[absent])
+    # A cohort that lacks a client rounds differently.
+    without = train(method=method, eval_every=3, cohort=False, mods=[absent])
     monkeypatch.setattr(TorchLearner, "train", diverging)
-    result = train(method=method, eval_every=3)
+    result = train(method=method, eval_every=3, cohort=False)
     assert [(failure["round"], failure["client"]) for failure in result["failures"]] == [(2, "2")]
     assert outcome(result)[:2] == outcome(without)[:2]
 

@@ -74,6 +74,7 @@ def test_two_sites_match_the_simulation_a_stranger_is_refused_and_a_newcomer_is_
             **dict(pair.split("=") for pair in settings),
             samples_per_client=0,
             lr=0.01,
+            cohort=False,
         )
         assert model_hashes(result_in("deployed")) == model_hashes(simulated)
 
@@ -150,7 +151,7 @@ def test_no_name_or_note_leaves_a_real_site_and_masked_rounds_match_the_simulati
         for site, cache in own_cache.items():
             secrets = (f"{site} person".encode(), f"private note {site}".encode())
             assert file.is_relative_to(cache) or not any(s in file.read_bytes() for s in secrets)
-    same = {"ignore_columns": "name, note", "samples_per_client": 0, "lr": 0.01}
+    same = {"ignore_columns": "name, note", "samples_per_client": 0, "lr": 0.01, "cohort": False}
     assert (
         model_hashes(result_in("run"))[0]
         == train(dataset="visits", **settings, **same)["model_sha256"]

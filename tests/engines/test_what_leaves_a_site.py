@@ -111,7 +111,7 @@ def test_a_schema_replaces_the_exchange(train, tmp_path):
     result = link.run(schema="schema.toml")
     told = json.loads(outbox("north")[0]["content"]["text"]["description"])
     assert (told["classes"], told["summaries"], list(features(result))) == ([], [], ["age", "sex"])
-    same = {"method": "fedavg", "samples_per_client": 0, "rounds": 2, "lr": 0.01}
+    same = {"method": "fedavg", "samples_per_client": 0, "rounds": 2, "lr": 0.01, "cohort": False}
     assert (
         train(dataset="visits", schema="schema.toml", **same)["model_sha256"]
         == result["model_sha256"]
@@ -199,7 +199,7 @@ def test_all_faults_of_columns_are_named_at_once_and_a_setting_settles_them(trai
             run()
         assert list(features(run(ignore_columns="bmi, chol"))) == ["age", "sex"]
         assert list(features(run(columns="shared"))) == ["age", "sex"]
-    deployed, simulated = link.run(columns="all"), simulate(columns="all")
+    deployed, simulated = link.run(columns="all"), simulate(columns="all", cohort=False)
     assert deployed["model_sha256"] == simulated["model_sha256"]
     invoke("predict", "state/south", "d/south.csv", "--out", "p.csv")
     with pytest.raises(InputError, match="no file has a column 'bmj'"):

@@ -71,6 +71,7 @@ def test_a_stored_run_and_comparison_keep_their_revision(stored_format):
     # Ditto's default has changed, so the resumed models above are right only under their own.
     config = {k: v for k, v in result_in("ditto")["config"].items() if k != "revision"}
     assert fedcond.run(config, out="stopped", resume=True).config["revision"] == stored_format
+    assert (result_in("stopped")["cohort_size"] == 0) == (stored_format == 1)
     assert fedcond.Result("ditto").config["revision"] == stored_format
     before = sorted(Path("comparison/trials").iterdir())
     stored = {"dataset": "ill.csv", "client_column": "site", "rounds": 2, "model": "logistic"}

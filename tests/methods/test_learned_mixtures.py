@@ -153,7 +153,7 @@ def test_pefll_takes_the_clients_moves_back_through_both_networks():
     learners = [learner(*own) for own in data]
     method = surveyed(learners, lr=0.02)
     arrays, _ = one_round(method, learners, to_record(START))
-    first = under("adam/first/", method.state())
+    first = {name: own.copy() for name, own in under("adam/first/", method.state()).items()}
     held = {n: torch.tensor(a, requires_grad=True) for n, a in from_record(arrays).items()}
     for own, (x, y) in zip(learners, data, strict=True):
         model = made_by_torch(held, x, y)

@@ -259,7 +259,7 @@ def test_the_example_with_its_own_loss_and_message_conforms(train, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples" / "plugin")
     fedcond.check_strategy(method := "fedcond_example.anchored:Anchored")
     plain, slack, pulled = (
-        train(method=name, method_args=arguments)
+        train(method=name, method_args=arguments, cohort=False)
         for name, arguments in (("fedavg", ""), (method, "pull = 0"), (method, ""))
     )
     assert plain["model_sha256"] == slack["model_sha256"] != pulled["model_sha256"]
