@@ -42,7 +42,7 @@ def solve_head(features: Array, logits: Array, labels: Array, offset: Array, ker
     targets -= targets.mean(axis=0)
     found = None
     if kernel and not quantity and len(rows) <= _MOST_STACKED:
-        problem = rows, targets, logits, offset, labels
+        problem: tuple[Array, ...] = rows, targets, logits, offset, labels
         found = together(_fit_together, problem, len(rows).bit_length())
     fits = (
         (*(add(targets, left_out) if quantity else mix(logits, left_out, offset, labels)), solution)
