@@ -19,6 +19,7 @@ from fedcond_app.storage.kept import write_kept
 from fedcond_app.transport.messages import text_of
 
 _MOST_MASKED = 8_000_000  # which travel as one record, within the gateway's limit
+_LIGHT_WORK = 2**19  # a client's samples in a round, times the model's weights
 
 
 class RoundLoop:
@@ -41,6 +42,10 @@ class RoundLoop:
         self.method = setup.method(run.store, nodes, homes, bool(run.engine.large_fleet))
         self.cohorts = setup.cohort_plan(self.device, run.is_mixed)
         run.cohort_size = self.cohorts.size
+        if self.cohorts.size and self.device == "cpu":
+            examples = np.mean([run.roster[node].train_examples for node in run.surveyed])
+            if examples * self._settings.local_epochs * setup.blueprint.size < _LIGHT_WORK:
+                run.engine.expect_light_work()
         self._grid = ClientGrid(run, self._settings.quorum, setup.schema, self.method.vet)
         if self._settings.secure_aggregation:
             from fedcond_app.server.secure_grid import SecureGrid

@@ -67,6 +67,9 @@ class Engine(ABC):
     def seat(self, roster: Sequence[Description]) -> None:  # noqa: B027
         """Learn the numbers that the run gives its clients."""
 
+    def expect_light_work(self) -> None:  # noqa: B027
+        """Learn that a cohort will spend its time in Python, and hardly in arithmetic."""
+
     @abstractmethod
     def deliver(self, messages: Iterable[ClientMessage]) -> Iterator[tuple[ClientMessage, Message]]:
         """Yield each message with its reply or an error, in order, holding few at a time.

@@ -31,14 +31,15 @@ class Handler(Protocol):
 
 class Workers:
     def __init__(self, host: Handler, count: int, timeout: float | None = None) -> None:
-        self._host, self._count, self._timeout = host, count, timeout
+        self._host, self._timeout = host, timeout
+        self.most_queued = _QUEUED_PER_WORKER * count
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="fedcond-client")
 
     def deliver(self, messages: Iterable[ClientMessage]) -> Iterator[tuple[ClientMessage, Message]]:
         waiting = in_cohorts(messages)
         running: deque[tuple[list[ClientMessage], set[int], Future[list[Message]]]] = deque()
         while True:
-            for cohort in islice(waiting, _QUEUED_PER_WORKER * self._count - len(running)):
+            for cohort in islice(waiting, self.most_queued - len(running)):
                 clients = {sent.client for sent in cohort}
                 earlier = [future for _, others, future in running if others & clients]
                 running.append((cohort, clients, self._pool.submit(self._after, earlier, cohort)))
@@ -70,12 +71,12 @@ class Threads(Simulation):
     def __init__(
         self, new_host: Callable[[RunSettings, Population, RunFolder], Handler], workers: int | None
     ) -> None:
-        self._new_host, self._size = new_host, workers or usable_cpus()
+        self._new_host, self._chosen = new_host, workers
 
     @contextmanager
     def connected(self, folder: RunFolder) -> Iterator[None]:
         host = self._new_host(self._settings, self._population, folder)
-        self._workers = Workers(host, self._size, self._settings.timeout)
+        self._workers = Workers(host, self._chosen or usable_cpus(), self._settings.timeout)
         try:
             yield
         finally:
@@ -85,6 +86,10 @@ class Threads(Simulation):
         from fedcond_app.learning.machine import device_for
 
         return device_for(setting).type
+
+    def expect_light_work(self) -> None:
+        if self._chosen in (None, 1):
+            self._workers.most_queued = 1  # threads would only contend for the interpreter's lock
 
     def deliver(self, messages: Iterable[ClientMessage]) -> Iterator[tuple[ClientMessage, Message]]:
         return self._workers.deliver(messages)

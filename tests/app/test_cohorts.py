@@ -11,6 +11,7 @@ from fedcond.strategies.core.solved_head import solve_head
 from fedcond.strategies.core.together import take_turns, together
 from fedcond_app.learning import cohort
 from fedcond_app.server.observers import Observer
+from fedcond_app.transport.threads import Workers
 
 UNEQUAL = {"shift": "quantity", "shift_args": "alpha = 5", "clients": 9, "batch_size": 16}
 UNEQUAL |= {"unseen_clients": 4, "server_optimizer": "none", "rounds": 2, "eval_every": 2}
@@ -89,6 +90,20 @@ def test_neither_workers_nor_a_resume_change_a_bit_of_several_cohorts(train, sta
     with pytest.raises(KeyboardInterrupt):
         train(**values, out="broken", observer=Stopping())
     assert outcome(train(**values, out="broken", resume=True, workers=2)) == outcome(whole)
+
+
+@pytest.mark.parametrize(
+    ("values", "at_once"),
+    [({}, False), ({"workers": 2}, True), ({"local_epochs": 20}, True), ({"cohort": False}, True)],
+    ids=str,
+)
+def test_light_cohorts_go_one_at_a_time_unless_workers_are_named(
+    train, monkeypatch, values, at_once
+):
+    queues, close = [], Workers.close
+    monkeypatch.setattr(Workers, "close", lambda own: (queues.append(own.most_queued), close(own)))
+    train(**{"model": "logistic", "clients": 10, "rounds": 1, "workers": None} | values)
+    assert [length > 1 for length in queues] == [at_once]
 
 
 class _TwoLessons(fedcond.Client):
