@@ -21,7 +21,7 @@ Pairs = Annotated[
 Config = Annotated[Path | None, Option(help="A TOML file of settings; KEY=VALUE overrides it.")]
 Out = Annotated[Path | None, Option(help="By default a new folder under runs/.")]
 EngineOption = Annotated[Engine, Option(help="What carries the messages.")]
-Workers = Annotated[int | None, Option(min=1, help="Clients at work at once; by default all CPUs.")]
+Workers = Annotated[int | None, Option(min=1, help="Clients at work at once; usually all CPUs.")]
 Resume = Annotated[bool, Option("--resume", help="Go on with what --out holds.")]
 
 

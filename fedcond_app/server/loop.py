@@ -11,6 +11,7 @@ from fedcond.strategies.core.weights import Weights, added, from_record, number,
 from fedcond_app.learning.setup import ModelSetup
 from fedcond_app.server.agreements import agree_on_scaling, survey
 from fedcond_app.server.grid import ClientGrid
+from fedcond_app.server.pace import pace
 from fedcond_app.server.results import Results
 from fedcond_app.server.run import Run
 from fedcond_app.server.trackers import Trackers
@@ -19,7 +20,6 @@ from fedcond_app.storage.kept import write_kept
 from fedcond_app.transport.messages import text_of
 
 _MOST_MASKED = 8_000_000  # which travel as one record, within the gateway's limit
-_LIGHT_WORK = 2**19  # a client's samples in a round, times the model's weights
 
 
 class RoundLoop:
@@ -27,6 +27,7 @@ class RoundLoop:
         self._run, self._settings, self._trackers = run, setup.settings, trackers
         self.device = run.engine.client_device(self._settings.device, run.context)
         self._build(setup)
+        pace(run, setup, cpu_cohorts=bool(self.cohorts.size) and self.device == "cpu")
         self._moved_when_scored = self._reported = 0
         self._tally: Weights = {}
         self._evaluation_rounds = self._settings.evaluation_rounds()
@@ -42,10 +43,6 @@ class RoundLoop:
         self.method = setup.method(run.store, nodes, homes, bool(run.engine.large_fleet))
         self.cohorts = setup.cohort_plan(self.device, run.is_mixed)
         run.cohort_size = self.cohorts.size
-        if self.cohorts.size and self.device == "cpu":
-            examples = np.mean([run.roster[node].train_examples for node in run.surveyed])
-            if examples * self._settings.local_epochs * setup.blueprint.size < _LIGHT_WORK:
-                run.engine.expect_light_work()
         self._grid = ClientGrid(run, self._settings.quorum, setup.schema, self.method.vet)
         if self._settings.secure_aggregation:
             from fedcond_app.server.secure_grid import SecureGrid

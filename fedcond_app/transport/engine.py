@@ -67,8 +67,9 @@ class Engine(ABC):
     def seat(self, roster: Sequence[Description]) -> None:  # noqa: B027
         """Learn the numbers that the run gives its clients."""
 
-    def expect_light_work(self) -> None:  # noqa: B027
-        """Learn that a cohort will spend its time in Python, and hardly in arithmetic."""
+    def limit_work(self, at_once: int) -> bool:
+        """Hand out no more at once, unless the user has chosen. Tell whether a CPU stays idle."""
+        return False
 
     @abstractmethod
     def deliver(self, messages: Iterable[ClientMessage]) -> Iterator[tuple[ClientMessage, Message]]:

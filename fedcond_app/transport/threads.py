@@ -87,9 +87,10 @@ class Threads(Simulation):
 
         return device_for(setting).type
 
-    def expect_light_work(self) -> None:
+    def limit_work(self, at_once: int) -> bool:
         if self._chosen in (None, 1):
-            self._workers.most_queued = 1  # threads would only contend for the interpreter's lock
+            self._workers.most_queued = min(at_once, self._workers.most_queued)
+        return self._chosen is None and at_once < usable_cpus()
 
     def deliver(self, messages: Iterable[ClientMessage]) -> Iterator[tuple[ClientMessage, Message]]:
         return self._workers.deliver(messages)

@@ -22,7 +22,9 @@ from fedcond_app.config.settings import Settings
 from fedcond_app.launch.simulation import FlowerLauncher, gpu_share
 from fedcond_app.learning import blueprint
 from fedcond_app.learning.machine import device_for
+from fedcond_app.server import pace
 from fedcond_app.server.observers import Observer
+from fedcond_app.transport import threads
 
 FLEET = {"dataset": "fleet.npz", "samples_per_client": 0, "fraction_train": 0.002, "rounds": 2}
 FLEET |= {"eval_clients": 12, "unseen_clients": 100, "method": "conditional", "others_samples": 0}
@@ -121,6 +123,21 @@ def test_a_large_model_is_not_kept_and_is_summed_in_pieces_with_the_same_bits(tr
     monkeypatch.setattr(blueprint, "_LARGE_BYTES", 0)
     monkeypatch.setattr(weights, "_PIECE", 100)
     assert outcome(train(**values)) == outcome(whole)
+
+
+@pytest.mark.parametrize(("workers", "queued", "told"), [(None, 2, 1), (1, 2, 0), (3, 24, 0)])
+def test_few_large_models_are_at_work_unless_workers_are_named(
+    train, monkeypatch, caplog, workers, queued, told
+):
+    queues, close = [], threads.Workers.close
+    monkeypatch.setattr(
+        threads.Workers, "close", lambda w: (queues.append(w.most_queued), close(w))
+    )
+    monkeypatch.setattr(threads, "usable_cpus", lambda: 4)
+    monkeypatch.setattr(pace, "_WEIGHTS_AT_WORK", 2 * 650)
+    train(method="fedavg", model="logistic", cohort=False, rounds=1, workers=workers)
+    assert queues == [queued]
+    assert caplog.text.count("clients train 2 at a time") == told
 
 
 def test_server_optimisers_that_share_a_state_keep_their_own_moments():
