@@ -20,7 +20,7 @@ from fedcond.partitions.splits import hold_out
 from fedcond.strategies.core.federation import Federation
 from fedcond.strategies.core.method import Client, Method
 from fedcond.strategies.core.protocols import VECTOR, MemoryStore, Store
-from fedcond.strategies.core.together import in_cohort
+from fedcond.strategies.core.together import alone, in_cohort
 from fedcond.strategies.core.weights import Weights
 from fedcond_app.config import plugins
 from fedcond_app.config.base import read_table
@@ -144,6 +144,9 @@ class ModelSetup:
 
     @cached_property
     def vector_size(self) -> int:
+        return alone(self._vector_size)
+
+    def _vector_size(self) -> int:
         if self.statistic is None:
             return 0
         if self.choice.statistic in plugins.BUILT_IN["statistic"]:

@@ -70,7 +70,8 @@ def _at_once(compute: Callable[..., Array], size: int, *arrays: Array) -> Array:
     """Compute it for all clients of a cohort that have these shapes. That changes no bit."""
     if arrays[0].size <= _MOST_STACKED:
         alike = compute, size, *((array.shape, array.strides) for array in arrays)
-        if (vector := together(_for_all, (compute, size, arrays), alike)) is not None:
+        vector = together(_for_all, (compute, size, arrays), alike, prepares=True)
+        if vector is not None:
             return vector
     return np.asarray(compute(size, *(array[None] for array in arrays))[0])
 

@@ -22,16 +22,29 @@ def in_cohort() -> bool:
 
 
 def together(
-    work: Callable[[list[Task]], Sequence[Result | None]], task: Task, alike: Hashable = None
+    work: Callable[[list[Task]], Sequence[Result | None]],
+    task: Task,
+    alike: Hashable = None,
+    *,
+    prepares: bool = False,
 ) -> Result | None:
     """Return this task's part of `work`, done at once on all tasks of the cohort that are alike.
 
     None tells the caller to do it alone. So it is outside a cohort, too.
+
+    Work that `prepares` goes before all else, because a client may have its result already. The
+    groups that follow, and so their rounding, must not depend on that.
     """
     if not isinstance(member := getcurrent(), _Member):
         return None
     assert member.parent is not None
-    result: Result | None = member.parent.switch((work, alike), task)
+    result: Result | None = member.parent.switch((work, alike, prepares), task)
+    return result
+
+
+def alone(work: Callable[[], Result]) -> Result:
+    """Do it without waiting for the cohort, whose other clients would start on it too."""
+    result: Result = greenlet(work).switch()
     return result
 
 
@@ -45,7 +58,8 @@ def take_turns(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
                 groups[latest[place][0]].append(place)
         if not groups:
             return latest
-        for (work, _), places in groups.items():
+        first = {request: places for request, places in groups.items() if request[2]}
+        for (work, *_), places in (first or groups).items():
             try:
                 results = work([latest[place][1] for place in places])
             except Exception:  # each tries alone, so that the error falls on the one that causes it

@@ -10,6 +10,7 @@ from fedcond.errors import InputError
 from fedcond.strategies.core.solved_head import solve_head
 from fedcond.strategies.core.together import take_turns, together
 from fedcond_app.learning import cohort
+from fedcond_app.learning.blueprint import Blueprint
 from fedcond_app.server.observers import Observer
 from fedcond_app.transport.threads import Workers
 
@@ -90,6 +91,20 @@ def test_neither_workers_nor_a_resume_change_a_bit_of_several_cohorts(train, sta
     with pytest.raises(KeyboardInterrupt):
         train(**values, out="broken", observer=Stopping())
     assert outcome(train(**values, out="broken", resume=True, workers=2)) == outcome(whole)
+
+
+def test_clients_that_know_their_statistic_wait_for_those_that_do_not(train, stacked):
+    """Otherwise a cohort would depend on which clients a worker has met."""
+    values = {"method": "conditional-sketch", "clients": 16, "fraction_train": 0.5}
+    train(**values, eval_clients=6, eval_every=1)
+    assert list(map(len, stacked)) == [8, 8, 8]
+
+
+def test_a_cohort_tries_its_model_out_once(train, monkeypatch):
+    made, make = [], Blueprint.__init__
+    monkeypatch.setattr(Blueprint, "__init__", lambda *given: made.append(make(*given)))
+    train(method="conditional", clients=8, rounds=1)
+    assert len(made) == 2  # for the server, and for the host
 
 
 @pytest.mark.parametrize(
@@ -184,6 +199,18 @@ def test_work_that_fails_for_a_cohort_is_left_to_each_client():
 
     jobs = [lambda n=n: together(inverses, n, n % 2) for n in (1, 2, 5, 0)]
     assert take_turns(jobs) == [1.0, None, 0.2, None]
+
+
+def test_work_that_some_clients_skip_does_not_split_the_work_after_it():
+    def job(prepares):
+        if prepares:
+            together(list, 0, prepares=True)
+        return together(count, 0)
+
+    def count(tasks):
+        return [len(tasks)] * len(tasks)
+
+    assert take_turns([lambda own=own: job(own) for own in (False, True, False)]) == [3, 3, 3]
 
 
 @given(st.integers(0, 999), st.sampled_from([2, 5, 0]), st.sampled_from([3, 9, 40]))
