@@ -16,7 +16,6 @@ from fedcond_app.server.observers import Observer
 from fedcond_app.storage.files import read_arrays
 
 _CLASSES = 4
-_STOCK_ROUNDS = (1, 3)
 _LARGE_MODEL_BYTES = 600_000_000
 _GPU_TOLERANCE = 1e-3
 
@@ -24,7 +23,8 @@ _GPU_TOLERANCE = 1e-3
 class ManyClients(Turns):
     def cohort(self) -> Iterator[Measure]:
         arena, settings = self.arena, self._tables(500, 96, 24, rounds=40, eval_every=40)
-        peers: dict[str, Contender] = {"tables: pfl": arena.pfl} if self.with_pfl else {}
+        peers: dict[str, Contender] = {(stock := "tables: stock Flower"): arena.stock_flower}
+        peers |= {"tables: pfl": arena.pfl} if self.with_pfl else {}
         peers |= {"tables: the earlier fedcond": arena.earlier} if arena.earlier_python else {}
         runs: dict[str, Callable[[], Timing]] = {
             name: partial(run, settings, self._best_cpus(name, run, settings))
@@ -34,7 +34,6 @@ class ManyClients(Turns):
         runs[alone := "tables: cohort=false"] = partial(
             arena.ours, settings.replacing(cohort=False)
         )
-        runs[stock := "tables: stock Flower"] = partial(self._stock_flower_projected, settings)
         self._medians(runs)
         targets = {"tables: the earlier fedcond": 4, alone: None, "tables: pfl": 5, stock: 50}
         for name in filter(runs.__contains__, targets):
@@ -95,17 +94,6 @@ class ManyClients(Turns):
             if not gap <= _GPU_TOLERANCE:
                 raise RunError(f"nothing was timed, because the {name} is {gap:.2g}")
             yield Measure(name, gap, at_most=_GPU_TOLERANCE)
-
-    def _stock_flower_projected(self, settings: Settings) -> Timing:
-        """Its rounds take so long that two short runs give its start-up and a round's cost."""
-        took = [
-            self._note(
-                f"stock Flower for {rounds} round(s)",
-                self.arena.stock_flower(settings.replacing(rounds=rounds), 1),
-            )
-            for rounds in _STOCK_ROUNDS
-        ]
-        return Timing(float(np.polyval(np.polyfit(_STOCK_ROUNDS, took, 1), settings.rounds)))
 
     def _tables(self, clients: int, rows: int, columns: int, **more: Any) -> Settings:
         """Each client has `rows` to train on, a quarter as many tests, and its own label shares."""
